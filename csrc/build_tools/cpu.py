@@ -1,0 +1,50 @@
+"""The CPU extension: the kernels once for each instruction set, and the rest with no such flags."""
+
+import platform
+import subprocess
+import tempfile
+from pathlib import Path
+
+from build_tools.ninja_build import CSRC, CXX, INCLUDES, NinjaExtension, Unit
+
+# No contraction: a row must round alike in every tile shape, so the kernels fuse only where they say so.
+_COMPILE = [*CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", *INCLUDES]
+_AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+_X86_BUILDS = {"avx512bf16": [*_AVX512, "-mavx512bf16"], "avx512": _AVX512, "avx2": _AVX2}
+
+
+def extension() -> NinjaExtension:
+    x86 = platform.machine().lower() in ("x86_64", "amd64")
+    builds = {isa: flags for isa, flags in _X86_BUILDS.items() if x86 and _accepts(flags)}
+    return _extension({**builds, "portable": []})
+
+
+def emulated_bf16_extension() -> NinjaExtension:
+    """For tests: the avx512bf16 build, with plain AVX-512 standing in for its BF16 instructions."""
+    return _extension({"avx512bf16": [*_AVX512, "-DHF_PAGED_EMULATE_BF16"]})
+
+
+def _extension(builds: dict[str, list[str]]) -> NinjaExtension:
+    openmp = ["-fopenmp"] if _accepts(["-fopenmp"]) else []
+    present = [f"-DHF_PAGED_HAS_{isa.upper()}" for isa in builds]
+    units = [
+        Unit(source.stem, source, [*_COMPILE, *openmp, *present]) for source in sorted((CSRC / "cpu").glob("*.cpp"))
+    ]
+    for isa, flags in builds.items():
+        for source in sorted((CSRC / "cpu" / "kernels").glob("*.cpp")):
+            units.append(Unit(f"{source.stem}_{isa}", source, [*_COMPILE, *flags, f"-DHF_PAGED_ISA={isa}"]))
+    python_symbols = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
+    remedy = "It needs a C++17 compiler (set CXX to choose one) and Python's headers."
+    return NinjaExtension("hf_paged._cpu", units, [*CXX, "-shared", *python_symbols], [*openmp, "-pthread"], remedy)
+
+
+def _accepts(flags: list[str]) -> bool:
+    """Whether the compiler builds and links a program with these flags."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder) / "probe.cpp"
+        source.write_text("#ifdef _OPENMP\n#include <omp.h>\n#endif\nint main() {}\n")
+        try:
+            return not subprocess.run([*CXX, *flags, source.name], cwd=folder, capture_output=True).returncode
+        except OSError:  # No compiler at all: the build says so, with the remedy.
+            return False
