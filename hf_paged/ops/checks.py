@@ -1,0 +1,126 @@
+"""What a native backend checks before a pointer crosses. Nothing here reads a tensor's values."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hf_paged.ops.interface import DTYPES, AttentionBatch, Linear, Norm, Rope
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def unsupported_cache(dtype: torch.dtype, head_dim: int, block_size: int) -> str | None:
+    """Why the native kernels cannot serve such a cache, or None if they can."""
+    if dtype not in DTYPES:
+        return f"the kernels take float32, bfloat16 or float16, not {dtype}"
+    if head_dim % 8 or not 8 <= head_dim <= 256:
+        return f"the head size must be a multiple of 8 up to 256, not {head_dim}"
+    if block_size & (block_size - 1) or not 1 <= block_size <= 256:
+        return f"the block size must be a power of two up to 256, not {block_size}"
+    return None
+
+
+def check_tensor(
+    name: str, tensor: Tensor, device: torch.device, dtype: torch.dtype, shape: Sequence[int | None],
+    contiguous: bool = True,
+) -> None:  # fmt: skip
+    """Raise ValueError unless the tensor is as described. None in `shape` stands for any size."""
+    if tensor.device != device or tensor.dtype != dtype:
+        raise ValueError(f"{name} must be {dtype} on {device}, not {tensor.dtype} on {tensor.device}")
+    sizes = tensor.shape
+    if len(sizes) != len(shape) or any(want not in (None, size) for want, size in zip(shape, sizes, strict=True)):
+        wanted = ", ".join("any" if size is None else str(size) for size in shape)
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(sizes)}")
+    if contiguous and not tensor.is_contiguous():
+        raise ValueError(f"{name} must be contiguous")
+    if not tensor.data_ptr() and tensor.numel():
+        raise ValueError(f"{name} has no memory of its own: it is a {type(tensor).__name__}")
+
+
+def check_cache(cache: Tensor, device_type: str) -> None:
+    """`cache` is one layer of `KVBlocks`."""
+    if cache.device.type != device_type:
+        raise ValueError(f"the cache must be on {device_type}, not on {cache.device}")
+    check_tensor("the cache", cache, cache.device, cache.dtype, (None, 2, None, None, None))
+    if not cache.shape[2]:
+        raise ValueError("the cache has no heads")
+    if reason := unsupported_cache(cache.dtype, cache.shape[4], cache.shape[3]):
+        raise ValueError(reason)
+
+
+def check_batch(batch: AttentionBatch, device: torch.device) -> None:
+    for name in ("slots", "context_lens", "block_tables"):
+        check_tensor(name, getattr(batch, name), device, torch.int32, (None,))
+    num_seqs = batch.context_lens.shape[0]
+    check_tensor("query_starts", batch.query_starts, device, torch.int32, (num_seqs + 1,))
+    check_tensor("table_starts", batch.table_starts, device, torch.int32, (num_seqs,))
+
+
+def check_query(query: Tensor, cache: Tensor, batch: AttentionBatch) -> None:
+    shape = (batch.slots.shape[0], None, cache.shape[4])
+    check_tensor("query", query, cache.device, cache.dtype, shape, contiguous=False)
+    if not query.shape[1] or query.shape[1] % cache.shape[2]:
+        raise ValueError(f"{query.shape[1]} query heads do not divide among {cache.shape[2]} key heads")
+
+
+def check_key_value(key: Tensor, value: Tensor, cache: Tensor, batch: AttentionBatch) -> None:
+    shape = (batch.slots.shape[0], cache.shape[2], cache.shape[4])
+    check_tensor("key", key, cache.device, cache.dtype, shape, contiguous=False)
+    check_tensor("value", value, cache.device, cache.dtype, shape, contiguous=False)
+
+
+def checked_rope(rope: Rope, cache: Tensor, batch: AttentionBatch) -> Rope:
+    """The same rotation, contiguous."""
+    rope = Rope(rope.cos.contiguous(), rope.sin.contiguous())
+    shape = (batch.slots.shape[0], cache.shape[4] // 2)
+    check_tensor("rope.cos", rope.cos, cache.device, torch.float32, shape)
+    check_tensor("rope.sin", rope.sin, cache.device, torch.float32, shape)
+    return rope
+
+
+def as_rows(tensor: Tensor, width: int) -> Tensor:
+    """The tensor as `[rows, width]` with each row dense: a view if there is one, else a copy."""
+    rows = tensor.reshape(-1, width)
+    return rows if rows.stride(1) == 1 else rows.contiguous()
+
+
+def is_plain_activation(tensor: Tensor, device_type: str) -> bool:
+    """Whether a kernel may stand in for torch on this input: it is ordinary memory, and wants no gradient."""
+    return (
+        type(tensor) in _PLAIN_TYPES
+        and tensor.device.type == device_type
+        and tensor.dtype in DTYPES
+        and tensor.layout == torch.strided
+        and tensor.dim() > 0
+        and tensor.numel() > 0
+        and not (tensor.requires_grad and torch.is_grad_enabled())
+    )
+
+
+def is_alike(tensor: Tensor, like: Tensor) -> bool:
+    """Whether `tensor` is a plain activation of the same device, dtype and shape."""
+    same = tensor.device == like.device and tensor.dtype == like.dtype and tensor.shape == like.shape
+    return same and is_plain_activation(tensor, like.device.type)
+
+
+def is_plain_weight(weight: Tensor | None, like: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether `weight` is absent, or contiguous ordinary memory of this shape with the device and dtype of `like`."""
+    return weight is None or (
+        type(weight) in _PLAIN_TYPES
+        and weight.dtype == like.dtype
+        and weight.device == like.device
+        and weight.shape == shape
+        and weight.layout == torch.strided
+        and weight.is_contiguous()
+        and weight.data_ptr() != 0
+    )
+
+
+def is_plain_norm(norm: Norm, like: Tensor, width: int) -> bool:
+    return is_plain_weight(norm.weight, like, (width,)) and is_plain_weight(norm.bias, like, (width,))
+
+
+def is_plain_linear(linear: Linear, like: Tensor, out_features: int, in_features: int) -> bool:
+    weight, bias = linear
+    return is_plain_weight(weight, like, (out_features, in_features)) and is_plain_weight(bias, like, (out_features,))
