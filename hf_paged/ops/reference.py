@@ -56,7 +56,7 @@ class ReferenceOps(Ops):
 
 
 def _rotate(heads: Tensor, rope: Rope) -> Tensor:
-    first, second = heads.float().chunk(2, dim=-1)
+    first, second = heads.chunk(2, dim=-1)
     cos, sin = rope.cos[:, None], rope.sin[:, None]
     return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(heads.dtype)
 

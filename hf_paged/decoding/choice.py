@@ -1,0 +1,184 @@
+"""From a step's logits to its tokens, for all rows at once, whatever their settings."""
+
+from array import array
+from dataclasses import dataclass
+from hashlib import blake2b
+from math import inf
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_paged.ops.interface import Ops
+
+# Up to this top-k, a row is sampled among its best candidates and the rest of the vocabulary is never touched again.
+_MAX_NARROW_TOP_K = 256
+# Stock's top-k keeps every token that ties with the k-th. A longer tie than this takes the wide path.
+_TIE_MARGIN = 8
+
+
+class Warp(NamedTuple):
+    """The common sampling settings, which apply in this order."""
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+@dataclass(slots=True)
+class Ask:
+    """What one row wants: its best `num_candidates`, or with `warp` one token drawn by `uniform`."""
+
+    num_candidates: int = 1
+    normalized: bool = False  # Whether candidates need log-probabilities. A drawn token always has one.
+    warp: Warp | None = None
+    uniform: float = 0.0
+    banned: tuple[int, ...] = ()
+    repetition_penalty: float = 1.0
+    penalized: "array[int] | None" = None  # int64 token ids
+
+
+class Pick(NamedTuple):
+    """A row's candidates, best first. Their log-probabilities are `scores` less `logsumexp`."""
+
+    token_ids: list[int]
+    scores: list[float]
+    logsumexp: float
+
+
+def random_bits(seed: int, stream: int, position: int) -> int:
+    """53 random bits that depend on nothing else, so neither the batch nor a preemption can disturb them."""
+    return int.from_bytes(blake2b(f"{seed:x}/{stream}/{position}".encode(), digest_size=8).digest(), "little") >> 11
+
+
+def choose(ops: Ops, logits: Tensor, asks: list[Ask]) -> list[Pick]:
+    """Answer one ask for each row of float32 `logits`, which it overwrites. The answers leave the device together."""
+    _penalize_and_ban(logits, asks)
+    vocab_size = logits.shape[1]
+    narrow, wide, num_listed, num_best, normalized = [], [], 0, 0, False
+    for row, ask in enumerate(asks):
+        if ask.warp is None:
+            num_listed = max(num_listed, ask.num_candidates)
+            normalized |= ask.normalized
+        elif 0 < ask.warp.top_k <= _MAX_NARROW_TOP_K:
+            narrow.append(row)
+            num_best = max(num_best, ask.warp.top_k + _TIE_MARGIN)
+        else:
+            wide.append(row)
+    num_listed, num_best = min(num_listed, vocab_size), min(max(num_best, num_listed), vocab_size)
+
+    parts: list[Tensor] = []  # All float32, which holds any token id exactly.
+    if num_best:
+        best = ops.top_k(logits, num_best, normalized)
+        if num_listed:
+            logsumexp = logits.new_zeros(len(asks)) if best.logsumexp is None else best.logsumexp
+            parts += best.token_ids[:, :num_listed].float(), best.values[:, :num_listed], logsumexp
+        if narrow:
+            parts.append(_draw_narrow(best.values, best.token_ids, _Draws(narrow, asks, logits), vocab_size))
+    if wide:
+        parts.append(_draw_wide(logits, _Draws(wide, asks, logits)))
+    answers = torch.cat([part.flatten() for part in parts]).cpu().numpy()
+
+    picks = [Pick([], [], 0.0)] * len(asks)
+    if num_listed:
+        size = len(asks) * num_listed
+        token_ids, scores, logsumexps, answers = np.split(answers, [size, 2 * size, 2 * size + len(asks)])
+        shape = len(asks), num_listed
+        picks = list(map(Pick, token_ids.astype(int).reshape(shape).tolist(), scores.reshape(shape).tolist(),
+                         logsumexps.tolist()))  # fmt: skip
+    drawn = dict(zip(narrow + wide, answers.reshape(-1, 2).tolist(), strict=True))
+    if tied := [row for row in narrow if drawn[row][0] < 0]:
+        drawn.update(zip(tied, _draw_wide(logits, _Draws(tied, asks, logits)).tolist(), strict=True))
+    for row, (token_id, logprob) in drawn.items():
+        picks[row] = Pick([int(token_id)], [logprob], 0.0)
+    return picks
+
+
+def _penalize_and_ban(logits: Tensor, asks: list[Ask]) -> None:
+    flat, vocab_size = logits.view(-1), logits.shape[1]
+    if penalized := [(row, ask) for row, ask in enumerate(asks) if ask.penalized]:
+        counts = [len(ask.penalized or ()) for _, ask in penalized]
+        token_ids = np.frombuffer(b"".join(ask.penalized or b"" for _, ask in penalized), dtype=np.int64)
+        offsets = np.repeat([row * vocab_size for row, _ in penalized], counts)
+        penalties = np.repeat(np.array([ask.repetition_penalty for _, ask in penalized], dtype=np.float32), counts)
+        places, penalty = (torch.from_numpy(values).to(logits.device) for values in (token_ids + offsets, penalties))
+        scores = flat[places]
+        flat[places] = torch.where(scores < 0, scores * penalty, scores / penalty)
+    if banned := [row * vocab_size + token_id for row, ask in enumerate(asks) for token_id in ask.banned]:
+        flat.index_fill_(0, torch.tensor(banned, device=logits.device), -inf)
+
+
+class _Draws:
+    """The settings of some sampled rows, as `[rows, 1]` columns."""
+
+    def __init__(self, rows: list[int], asks: list[Ask], logits: Tensor) -> None:
+        vocab_size = logits.shape[1]
+        warps = [asks[row].warp or Warp() for row in rows]
+        self.max_top_k = max(warp.top_k if warp.top_k < vocab_size else 0 for warp in warps)
+        self.has_top_p = any(warp.top_p < 1 for warp in warps)
+        self.has_min_p = any(warp.min_p for warp in warps)
+        table = [
+            (row, warp.temperature, min(warp.top_k or vocab_size, vocab_size), warp.top_p, warp.min_p, asks[row].uniform)
+            for row, warp in zip(rows, warps, strict=True)
+        ]
+        precise = torch.float32 if logits.is_mps else torch.float64
+        columns = torch.tensor(table, dtype=precise, device=logits.device).split(1, dim=1)
+        self.rows, self.temperature, self.top_k = columns[0].long().squeeze(1), columns[1].float(), columns[2].long()
+        self.top_p, self.min_p, self.uniform = columns[3:]
+
+
+def _draw_narrow(values: Tensor, token_ids: Tensor, draws: _Draws, vocab_size: int) -> Tensor:
+    """`[rows, 2]` of token id and log-probability. The id is -1 where a tie runs past the candidates."""
+    best, token_ids = values[draws.rows] / draws.temperature, token_ids[draws.rows]
+    floor = best.gather(1, draws.top_k - 1)
+    is_cut_short = (best[:, -1:] >= floor) & (floor > -inf) & (best.shape[1] < vocab_size)
+    best = best.masked_fill(best < floor, -inf)
+    if draws.has_top_p:
+        best = best.masked_fill(best < _nucleus_floor(best, best.logsumexp(1, keepdim=True), draws)[0], -inf)
+    # In the order of their ids, the same random number gives the same token as on the wide path, and rounding that
+    # swaps two near-equal candidates does not change it.
+    token_ids, order = token_ids.sort(dim=1)
+    place, logprob = _draw(best.gather(1, order), draws)
+    return torch.cat((token_ids.gather(1, place).masked_fill(is_cut_short, -1).float(), logprob), dim=1)
+
+
+def _draw_wide(logits: Tensor, draws: _Draws) -> Tensor:
+    scores, vocab_size = logits[draws.rows].div_(draws.temperature), logits.shape[1]
+    if draws.max_top_k:
+        floor = scores.topk(draws.max_top_k).values.gather(1, draws.top_k.clamp(max=draws.max_top_k) - 1)
+        scores.masked_fill_((scores < floor) & (draws.top_k < vocab_size), -inf)
+    if draws.has_top_p:
+        logsumexp = scores.logsumexp(1, keepdim=True)
+        # A nucleus is usually small, and sorting is slow on a CPU. On a GPU, looking would cost more than sorting.
+        for num_best in (256, 4096, vocab_size) if scores.is_cpu else (vocab_size,):
+            floor, is_whole = _nucleus_floor(scores.topk(min(num_best, vocab_size)).values, logsumexp, draws)
+            if num_best >= vocab_size or is_whole.all():
+                break
+        scores.masked_fill_(scores < floor, -inf)
+    token_id, logprob = _draw(scores, draws)
+    return torch.cat((token_id.float(), logprob), dim=1)
+
+
+def _nucleus_floor(best: Tensor, logsumexp: Tensor, draws: _Draws) -> tuple[Tensor, Tensor]:
+    """The lowest score that top-p keeps, given each row's best in order, and whether the nucleus ends among them."""
+    mass = (best - logsumexp).exp().cumsum(1, dtype=draws.top_p.dtype)
+    last = (mass < draws.top_p).sum(1, keepdim=True)
+    is_off = draws.top_p >= 1
+    floor = best.gather(1, last.clamp(max=best.shape[1] - 1)).masked_fill(is_off, -inf)
+    return floor, is_off | (last < best.shape[1])
+
+
+def _draw(scores: Tensor, draws: _Draws) -> tuple[Tensor, Tensor]:
+    """Apply min-p and invert each row's distribution at its random number. A row with no distribution gives NaN."""
+    shifted = scores.sub_(scores.amax(1, keepdim=True))
+    weights = shifted.exp()
+    if draws.has_min_p:
+        weights.masked_fill_(weights < draws.min_p.float(), 0)
+    mass = weights.cumsum(1, dtype=draws.uniform.dtype)
+    total = mass[:, -1:]
+    # Rounding must not carry the target to the total, past the last token that has any weight.
+    target = draws.uniform.clamp(max=1 - torch.finfo(mass.dtype).eps) * total
+    place = torch.searchsorted(mass, target, right=True).clamp_(max=scores.shape[1] - 1)
+    return place, shifted.gather(1, place) - total.log().float()
