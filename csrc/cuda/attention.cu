@@ -1,0 +1,99 @@
+// Chooses the attention kernels and their grids, from nothing that changes between the replays of a graph.
+#include <algorithm>
+
+#include "cuda/kernels/attention_general.cuh"
+#include "cuda/kernels/attention_mma.cuh"
+#include "cuda/launch.cuh"
+
+namespace hf_paged::cuda {
+namespace {
+
+constexpr int kGeneralRows = 4;
+constexpr int kBlocksPerSm = 8;  // About twice what fits at once, so that uneven contexts even out.
+constexpr int kMaxSplits = 64;
+constexpr float kLog2E = 1.4426950408889634f;
+
+struct Variant {
+  void (*kernel)(AttentionParams) = nullptr;
+  int warp_rows = 0, key_warps = 0;
+
+  int tile_rows() const { return warp_rows * kAttentionWarps / key_warps; }
+};
+
+template <typename T, int kHeadDim>
+Variant mma_variant(int64_t num_rows) {
+  if (num_rows <= kMmaRows) return {mma_attention_kernel<T, kHeadDim, kAttentionWarps>, kMmaRows, kAttentionWarps};
+  return {mma_attention_kernel<T, kHeadDim, 1>, kMmaRows, 1};
+}
+
+// The warps that a sequence's `num_rows` rows leave idle divide the keys instead.
+template <typename T>
+Variant variant_for(int64_t num_rows, int head_dim, int compiled_arch) {
+  if constexpr (!std::is_same_v<T, float>) {
+    if (std::is_same_v<T, __half> || compiled_arch >= 80) {
+      if (head_dim == 64) return mma_variant<T, 64>(num_rows);
+      if (head_dim == 80) return mma_variant<T, 80>(num_rows);
+      if (head_dim == 96) return mma_variant<T, 96>(num_rows);
+      if (head_dim == 128) return mma_variant<T, 128>(num_rows);
+    }
+  }
+  if (num_rows == 1) return {general_attention_kernel<T, 1>, 1, kAttentionWarps};
+  const int row_warps = num_rows <= kGeneralRows ? 1 : num_rows <= 2 * kGeneralRows ? 2 : kAttentionWarps;
+  return {general_attention_kernel<T, kGeneralRows>, kGeneralRows, kAttentionWarps / row_warps};
+}
+
+struct Pass {
+  Variant variant;
+  AttentionParams params;
+  int num_tiles;
+};
+
+Pass plan_pass(int device, const AttentionArgs& args, bool decode) {
+  const DeviceInfo info = device_info(device);
+  const int group_size = args.query.num_heads / args.cache.num_kv_heads;
+  const int64_t num_rows = static_cast<int64_t>(group_size) * (decode ? 1 : args.batch.max_query_len);
+  const Variant variant = with_element_type(args.cache.dtype, [&](auto zero) {
+    return variant_for<decltype(zero)>(num_rows, args.cache.head_dim, info.compiled_arch);
+  });
+  AttentionParams params{args, decode, group_size, variant.tile_rows(), variant.key_warps, 1, args.scale * kLog2E};
+  if (!decode) {
+    return {variant, params, static_cast<int>(prefill_tiles_before(params, args.batch.num_seqs, args.batch.num_tokens))};
+  }
+  const int num_tiles = args.batch.num_seqs * ceil_div(group_size, params.tile_rows);
+  params.num_splits = std::min(ceil_div(kBlocksPerSm * info.num_sms, num_tiles * args.cache.num_kv_heads), kMaxSplits);
+  return {variant, params, num_tiles};
+}
+
+void run_pass(Stream stream, const Pass& pass) {
+  const AttentionParams& params = pass.params;
+  const dim3 grid(pass.num_tiles, params.cache.num_kv_heads, params.num_splits);
+  const size_t shared_bytes = warp_states_bytes(pass.variant.warp_rows, params.cache.head_dim);
+  launch("attention", pass.variant.kernel, {grid, kAttentionThreads, shared_bytes}, stream, params);
+  if (params.num_splits == 1) return;
+
+  const int threads_per_seq = params.query.num_heads * params.cache.head_dim / kFeaturePack;
+  const dim3 merge_grid(params.batch.num_seqs, ceil_div(threads_per_seq, kAttentionThreads));
+  const auto merge = with_element_type(params.cache.dtype, [](auto zero) { return &merge_splits_kernel<decltype(zero)>; });
+  launch("attention's merge", merge, {merge_grid, kAttentionThreads}, stream, params);
+}
+
+bool may_have_decodes(const Batch& batch) {
+  const bool all_longest = static_cast<int64_t>(batch.num_seqs) * batch.max_query_len == batch.num_tokens;
+  return batch.num_seqs > 0 && (batch.max_query_len == 1 || !all_longest);
+}
+
+}  // namespace
+
+int64_t attention_workspace_floats(int device, const Heads& query, const Cache& cache, const Batch& batch) {
+  if (!may_have_decodes(batch)) return 0;
+  const int num_splits = plan_pass(device, {query, cache, batch}, true).params.num_splits;
+  if (num_splits == 1) return 0;
+  return static_cast<int64_t>(batch.num_seqs) * query.num_heads * num_splits * state_floats(cache.head_dim);
+}
+
+void attention(Stream stream, const AttentionArgs& args) {
+  if (args.batch.max_query_len > 1) run_pass(stream, plan_pass(stream.device, args, false));
+  if (may_have_decodes(args.batch)) run_pass(stream, plan_pass(stream.device, args, true));
+}
+
+}  // namespace hf_paged::cuda

@@ -1,0 +1,96 @@
+// Exports api.h as hf_paged._cuda. A struct crosses as a tuple of its fields, and a pointer as an integer.
+#include <pybind11/pybind11.h>
+
+#include "cuda/api.h"
+
+namespace hf_paged::cuda {
+namespace {
+
+namespace py = pybind11;
+
+template <typename Field>
+void unpack(py::handle source, Field& field) {
+  field = source.cast<Field>();
+}
+
+template <typename Pointee>
+void unpack(py::handle source, Pointee*& field) {
+  field = reinterpret_cast<Pointee*>(source.cast<uintptr_t>());
+}
+
+void unpack(py::handle source, DType& field) { field = static_cast<DType>(source.cast<int>()); }
+
+template <typename... Fields>
+void unpack_fields(py::handle source, Fields&... fields);
+
+void unpack(py::handle source, Stream& s) { unpack_fields(source, s.device, s.handle); }
+void unpack(py::handle source, Heads& h) { unpack_fields(source, h.data, h.num_heads, h.token_stride, h.head_stride); }
+void unpack(py::handle source, Rows& r) { unpack_fields(source, r.data, r.stride); }
+void unpack(py::handle source, RowShape& s) { unpack_fields(source, s.dtype, s.num_rows, s.width); }
+
+void unpack(py::handle source, Cache& c) {
+  unpack_fields(source, c.address, c.dtype, c.num_kv_heads, c.block_bits, c.head_dim);
+}
+
+void unpack(py::handle source, Batch& b) {
+  unpack_fields(source, b.slots, b.query_starts, b.context_lens, b.table_starts, b.block_tables, b.num_tokens,
+                b.num_seqs, b.max_query_len);
+}
+
+void unpack(py::handle source, WriteKvArgs& a) {
+  unpack_fields(source, a.query, a.key, a.value, a.cache, a.batch, a.cos, a.sin, a.rotated_query);
+}
+
+void unpack(py::handle source, AttentionArgs& a) {
+  unpack_fields(source, a.query, a.cache, a.batch, a.scale, a.output, a.workspace);
+}
+
+void unpack(py::handle source, CopyBlocksArgs& a) {
+  unpack_fields(source, a.layers, a.num_layers, a.pairs, a.num_pairs, a.block_bytes);
+}
+
+void unpack(py::handle source, NormArgs& a) {
+  unpack_fields(source, a.shape, a.hidden, a.residual, a.weight, a.bias, a.eps, a.centered, a.output, a.total);
+}
+
+void unpack(py::handle source, SiluMulArgs& a) { unpack_fields(source, a.shape, a.gate, a.up, a.output); }
+
+template <typename... Fields>
+void unpack_fields(py::handle source, Fields&... fields) {
+  const auto items = source.cast<py::tuple>();
+  if (items.size() != sizeof...(fields)) throw py::type_error("hf_paged._cuda does not match its package; rebuild it");
+  size_t index = 0;
+  (unpack(items[index++], fields), ...);
+}
+
+template <typename Struct>
+Struct unpacked(py::handle source) {
+  Struct result;
+  unpack(source, result);
+  return result;
+}
+
+template <typename Args>
+void export_launcher(py::module_& module, const char* name, void (*launcher)(Stream, const Args&)) {
+  module.def(name, [launcher](py::handle stream_fields, const py::args& fields) {
+    const auto stream = unpacked<Stream>(stream_fields);
+    const auto args = unpacked<Args>(fields);
+    py::gil_scoped_release released;
+    launcher(stream, args);
+  });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cuda, module) {
+  export_launcher(module, "write_kv", write_kv);
+  export_launcher(module, "attention", attention);
+  export_launcher(module, "copy_blocks", copy_blocks);
+  export_launcher(module, "norm", norm);
+  export_launcher(module, "silu_mul", silu_mul);
+  module.def("attention_workspace_floats", [](int device, py::handle query, py::handle cache, py::handle batch) {
+    return attention_workspace_floats(device, unpacked<Heads>(query), unpacked<Cache>(cache), unpacked<Batch>(batch));
+  });
+}
+
+}  // namespace hf_paged::cuda

@@ -1,0 +1,101 @@
+// Which rows and keys a thread block attends over, worked out on the device.
+//
+// A row is one query head of one token. The rows that share a key/value head are numbered token by token and cut into
+// tiles, so that a whole query group meets each key at once. Grid: x is the tile, y the key/value head, z the split.
+#pragma once
+
+#include "cuda/kernels/layout.cuh"
+
+namespace hf_paged::cuda {
+
+constexpr int kAttentionWarps = 4;
+constexpr int kAttentionThreads = kAttentionWarps * kWarpSize;
+constexpr int kTileKeys = 64;
+constexpr int kMinSplitKeys = 2 * kTileKeys;  // A shorter split costs more to start and merge than it saves.
+
+struct AttentionParams : AttentionArgs {
+  bool decode;  // The launch serves the sequences with one query; otherwise, all the rest.
+  int group_size;
+  int tile_rows;
+  int key_warps;  // How many warps hold the same rows and divide the keys among them.
+  int num_splits;
+  float scale_log2;  // Scores are kept in base 2.
+};
+
+struct Work {
+  const int32_t* table;
+  int seq, group_size;
+  int first_token, first_position;  // Of the sequence's first query: in the batch, and in its context.
+  int first_row, num_rows;
+  int key_begin, key_end;
+  bool whole_context;
+
+  // These take a row of the tile. One past its end stands in for the last, and is computed but never stored.
+  __device__ __forceinline__ int seq_row(int row) const { return first_row + min(row, num_rows - 1); }
+  __device__ __forceinline__ int token(int row) const { return first_token + seq_row(row) / group_size; }
+  __device__ __forceinline__ int head(int row) const { return blockIdx.y * group_size + seq_row(row) % group_size; }
+
+  __device__ __forceinline__ int visible_end(int row) const {
+    return min(key_end, first_position + seq_row(row) / group_size + 1);
+  }
+};
+
+__device__ __forceinline__ int query_len(const Batch& batch, int seq) {
+  return batch.query_starts[seq + 1] - batch.query_starts[seq];
+}
+
+__device__ __forceinline__ int keys_per_split(int context_len, int num_splits) {
+  return max(+kMinSplitKeys, ceil_div(ceil_div(context_len, num_splits), kTileKeys) * kTileKeys);
+}
+
+// One spare tile a sequence lets each start a tile of its own, with no prefix sum to compute.
+__host__ __device__ inline int64_t prefill_tiles_before(const AttentionParams& params, int seq, int first_token) {
+  return static_cast<int64_t>(first_token) * params.group_size / params.tile_rows + seq;
+}
+
+__device__ __forceinline__ void find_prefill_tile(const AttentionParams& params, int& seq, int& tile) {
+  const auto tiles_before = [&](int s) { return prefill_tiles_before(params, s, params.batch.query_starts[s]); };
+  const int index = gridDim.x - 1 - blockIdx.x;  // A prompt's last tile has the most keys, so it starts first.
+  seq = 0;
+  for (int end = params.batch.num_seqs; end - seq > 1;) {
+    const int middle = (seq + end) / 2;
+    if (tiles_before(middle) <= index) {
+      seq = middle;
+    } else {
+      end = middle;
+    }
+  }
+  tile = index - tiles_before(seq);
+}
+
+// False, for all its threads alike, if this thread block has nothing to do.
+__device__ __forceinline__ bool find_work(const AttentionParams& params, Work& work) {
+  const Batch& batch = params.batch;
+  int tile;
+  if (params.decode) {
+    const int tiles_per_seq = ceil_div(params.group_size, params.tile_rows);
+    work.seq = blockIdx.x / tiles_per_seq;
+    tile = blockIdx.x % tiles_per_seq;
+  } else {
+    find_prefill_tile(params, work.seq, tile);
+  }
+  const int num_queries = query_len(batch, work.seq), context_len = batch.context_lens[work.seq];
+  if ((num_queries == 1) != params.decode) return false;
+
+  work.table = batch.block_tables + batch.table_starts[work.seq];
+  work.group_size = params.group_size;
+  work.first_token = batch.query_starts[work.seq];
+  work.first_position = context_len - num_queries;
+  work.first_row = tile * params.tile_rows;
+  work.num_rows = min(params.tile_rows, num_queries * params.group_size - work.first_row);
+  if (work.num_rows <= 0) return false;
+
+  const int split_keys = keys_per_split(context_len, params.num_splits);
+  work.whole_context = context_len <= split_keys;
+  work.key_begin = blockIdx.z * split_keys;
+  work.key_end = work.key_begin + split_keys;
+  work.key_end = work.visible_end(work.num_rows - 1);
+  return blockIdx.z == 0 || work.key_begin < work.key_end;  // The first split writes a padding sequence's zeros.
+}
+
+}  // namespace hf_paged::cuda

@@ -1,0 +1,107 @@
+// Conversions to and from float32, and loads and stores of up to 16 bytes an instruction.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+namespace hf_paged::cuda {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xffffffff;
+
+template <typename Int>
+__host__ __device__ constexpr Int ceil_div(Int count, int divisor) {
+  return (count + divisor - 1) / divisor;
+}
+
+// As many bytes as the launch asked for.
+template <typename T>
+__device__ __forceinline__ T* shared_memory() {
+  extern __shared__ uint4 shared_words[];
+  return reinterpret_cast<T*>(shared_words);
+}
+
+__device__ __forceinline__ float widen(float value) { return value; }
+__device__ __forceinline__ float widen(__half value) { return __half2float(value); }
+__device__ __forceinline__ float widen(__nv_bfloat16 value) { return __bfloat162float(value); }
+
+template <typename T>
+__device__ __forceinline__ T narrow(float value) {
+  if constexpr (std::is_same_v<T, __half>) {
+    return __float2half_rn(value);
+  } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+    return __float2bfloat16_rn(value);
+  } else {
+    return value;
+  }
+}
+
+// What is left of `value` after torch stores it in a tensor of T.
+template <typename T>
+__device__ __forceinline__ float rounded(float value) {
+  return widen(narrow<T>(value));
+}
+
+// N neighbouring elements, held in the widest words that fit. In memory they must be aligned to such a word.
+template <typename T, int N>
+struct Pack {
+  static constexpr int kBytes = N * sizeof(T);
+  using NarrowWord = std::conditional_t<kBytes == 4, uint32_t, uint16_t>;
+  using Word = std::conditional_t<kBytes >= 16, uint4, std::conditional_t<kBytes == 8, uint2, NarrowWord>>;
+  static constexpr int kWords = kBytes / sizeof(Word);
+
+  Word words[kWords];
+
+  // Through the read-only cache: for global memory that the running kernel does not write.
+  __device__ __forceinline__ static Pack load_input(const T* source) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) pack.words[i] = __ldg(reinterpret_cast<const Word*>(source) + i);
+    return pack;
+  }
+
+  __device__ __forceinline__ static Pack load(const T* source) {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) pack.words[i] = reinterpret_cast<const Word*>(source)[i];
+    return pack;
+  }
+
+  __device__ __forceinline__ static Pack from_floats(const float (&values)[N]) {
+    T elements[N];
+#pragma unroll
+    for (int i = 0; i < N; ++i) elements[i] = narrow<T>(values[i]);
+    Pack pack;
+    memcpy(static_cast<void*>(pack.words), elements, kBytes);
+    return pack;
+  }
+
+  __device__ __forceinline__ void to_floats(float (&values)[N]) const {
+    T elements[N];
+    memcpy(static_cast<void*>(elements), words, kBytes);
+#pragma unroll
+    for (int i = 0; i < N; ++i) values[i] = widen(elements[i]);
+  }
+
+  __device__ __forceinline__ void store(T* target) const {
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) reinterpret_cast<Word*>(target)[i] = words[i];
+  }
+};
+
+template <typename T, int N>
+__device__ __forceinline__ void load_floats(float (&values)[N], const T* input) {
+  Pack<T, N>::load_input(input).to_floats(values);
+}
+
+template <typename T, int N>
+__device__ __forceinline__ void store_floats(T* target, const float (&values)[N]) {
+  Pack<T, N>::from_floats(values).store(target);
+}
+
+}  // namespace hf_paged::cuda

@@ -1,0 +1,40 @@
+// The launchers' common ground: the device, the checked launch and the choice of element type.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include "cuda/api.h"
+
+namespace hf_paged::cuda {
+
+void check(cudaError_t status, const char* action);
+
+// The caller holds torch's device guard, which puts the former device back.
+void make_current(int device);
+
+struct LaunchShape {
+  dim3 grid;
+  int num_threads;
+  size_t shared_bytes = 0;  // Within 48 KB, which every card grants unasked.
+};
+
+template <typename Params>
+void launch(const char* name, void (*kernel)(Params), const LaunchShape& shape, Stream stream, Params params) {
+  if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
+  make_current(stream.device);
+  void* arguments[] = {&params};
+  const auto handle = static_cast<cudaStream_t>(stream.handle);
+  check(cudaLaunchKernel(kernel, shape.grid, dim3(shape.num_threads), arguments, shape.shared_bytes, handle), name);
+}
+
+// Calls `body` with a value of the type that `dtype` names.
+template <typename Body>
+auto with_element_type(DType dtype, Body body) {
+  if (dtype == DType::kFloat16) return body(__half());
+  if (dtype == DType::kBFloat16) return body(__nv_bfloat16());
+  return body(float());
+}
+
+}  // namespace hf_paged::cuda

@@ -1,0 +1,73 @@
+// Stands in for CUDA's header, with as much of the language and the runtime as csrc/cuda uses.
+#pragma once
+
+#include <math.h>
+
+#include "machine.h"
+#include "warp.h"
+
+#define __global__
+#define __device__
+#define __host__
+#define __shared__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+
+inline int min(int a, int b) { return a < b ? a : b; }
+inline int max(int a, int b) { return a > b ? a : b; }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+
+template <typename T>
+T __ldg(const T* address) {
+  return *address;
+}
+
+inline void __syncthreads(emulator::Site site = {}) { emulator::block_barrier(site); }
+
+inline float __shfl_xor_sync(unsigned lanes, float value, int lane_mask, emulator::Site site = {}) {
+  if (lanes != 0xffffffff || lane_mask < 0 || lane_mask >= emulator::kLanes) emulator::fault("invalid shuffle", site);
+  emulator::Shuffle operands{value, lane_mask, 0};
+  emulator::warp_collective(emulator::shuffle_xor, &operands, site);
+  return operands.result;
+}
+
+enum cudaError_t { cudaSuccess, cudaErrorUnknown };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
+using cudaStream_t = struct CUstream_st*;
+
+struct cudaFuncAttributes {
+  int ptxVersion, binaryVersion;
+};
+
+namespace emulator {
+cudaError_t enqueue(std::function<void()> kernel, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream);
+cudaFuncAttributes kernel_attributes();
+}  // namespace emulator
+
+const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetDevice(int* device);
+cudaError_t cudaSetDevice(int device);
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device);
+
+template <typename Params>
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Params)) {
+  *attributes = emulator::kernel_attributes();
+  return cudaSuccess;
+}
+
+// Runs the kernel before it returns, so it also reports the faults that a card reports later.
+template <typename Params>
+cudaError_t cudaLaunchKernel(void (*kernel)(Params), dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
+                             cudaStream_t stream) {
+  static_assert(sizeof(Params) <= 4096, "a kernel takes at most 4 KB of arguments");
+  const Params params = *static_cast<Params*>(arguments[0]);
+  return emulator::enqueue([kernel, params] { kernel(params); }, grid, block, shared_bytes, stream);
+}
