@@ -56,7 +56,7 @@ class PagedKVCache(KVBlocks):
 
     def release(self) -> None:
         """Give all memory back."""
-        self._swapped.clear()
+        self.drop_all_swapped()
         for index, device in enumerate(self.layout.devices):
             self.replace(index, self._empty(0, device))
 
@@ -81,6 +81,9 @@ class PagedKVCache(KVBlocks):
 
     def drop_swapped(self, ticket: int) -> None:
         self._swapped.pop(ticket, None)
+
+    def drop_all_swapped(self) -> None:
+        self._swapped.clear()
 
     def _indices(self, blocks: list[int]) -> dict[torch.device, Tensor]:
         return {device: torch.tensor(blocks, dtype=torch.int64, device=device) for device in set(self.layout.devices)}

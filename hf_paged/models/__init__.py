@@ -1,0 +1,14 @@
+"""The architectures that the engine serves."""
+
+from typing import Any
+
+from hf_paged.models.family import Family
+from hf_paged.models.llama import Llama
+from hf_paged.models.opt import OPT
+
+FAMILIES: tuple[type[Family], ...] = (Llama, OPT)
+
+
+def family_of(model: Any) -> Family | None:
+    ancestors = {cls.__name__ for cls in type(model).__mro__ if cls.__module__.startswith("transformers.models.")}
+    return next((family(model) for family in FAMILIES if f"{family.prefix}ForCausalLM" in ancestors), None)

@@ -1,0 +1,177 @@
+"""Many callers, one batch. There is no engine thread: whoever is waiting for a result takes the turn to run steps."""
+
+import atexit
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from os import urandom
+from typing import Any
+
+from hf_paged.engine.batch import RunningBatch
+from hf_paged.engine.config import PagedConfig
+from hf_paged.engine.job import Call, Job
+from hf_paged.engine.plan import Counters
+from hf_paged.engine.runner import Runner
+from hf_paged.engine.sizing import plan_limits
+from hf_paged.models.bound import BoundModel, Unsupported
+from hf_paged.models.family import Family
+from hf_paged.ops.selection import select_ops
+from hf_paged.ops.selfcheck import HeadShape
+
+
+class Loop:
+    """A patched model holds one. It refers back to the model only while it has work, so `del model` frees both."""
+
+    def __init__(self, config: PagedConfig) -> None:
+        self.config = config
+        self.counters = Counters()
+        self.batch: RunningBatch | None = None
+        self.runner: Runner | None = None
+        self.num_blocks = 0  # The cap that the latest call was given.
+        self.reported_fallbacks: set[str] = set()
+        self._opening = threading.Lock()
+        self._changed = threading.Condition()
+        self._stepper: int | None = None  # The thread that has the turn.
+        self._arrivals: deque[tuple[Call, Job]] = deque()
+        self._aborts: deque[Job] = deque()
+        self._unattended: deque[Job] = deque()
+        self._worker: threading.Thread | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model gets an engine of its own."""
+        return Loop, (self.config,)
+
+    def open_call(self, family: Family) -> Call:
+        """Look at the model as it is now. Raises `Unsupported` if the engine cannot serve it."""
+        if self._stepper == threading.get_ident():
+            raise Unsupported("the call comes from a callback or hook of a step of this same engine")
+        with self._opening:
+            model, config = BoundModel(family), self.config
+            layout = model.cache_layout(config.block_size)
+            if self.runner is None or self.runner.cache.layout != layout:
+                shape = HeadShape(layout.dtype, layout.num_heads, layout.num_kv_heads, layout.head_dim, layout.block_size)
+                self.runner = Runner(layout, select_ops(config.backend, set(layout.devices), shape))
+            if (batch := self.batch) and batch.runner is self.runner:
+                limits = batch.scheduler.limits
+            else:
+                limits = plan_limits(config, layout, model.vocab_size)
+            self.num_blocks = limits.num_blocks
+            return Call(model, self.runner, limits, model.fingerprint() if config.frozen_weights else urandom(16))
+
+    def submit(self, call: Call, jobs: Iterable[Job]) -> None:
+        """Queue the jobs. They advance while any thread is in `run_until`."""
+        self._arrivals.extend([(call, job) for job in jobs])
+
+    def submit_unattended(self, call: Call, job: Job) -> None:
+        """Queue a job whose caller cannot wait in `run_until`. A worker does, for as long as there are such jobs."""
+        self.submit(call, [job])
+        with self._changed:
+            self._unattended.append(job)
+            if self._worker is None:
+                self._worker = threading.Thread(target=self._attend, name="hf-paged-engine", daemon=True)
+                self._worker.start()
+
+    def abort(self, jobs: Iterable[Job]) -> None:
+        """End those that are unfinished, within a step. It never waits, as a garbage collection may call it."""
+        self._aborts.extend(job for job in jobs if not job.is_done)
+        while self._aborts and self._take_turn():
+            self._give_turn()
+
+    def run_until(self, is_satisfied: Callable[[], bool]) -> None:
+        if self._stepper == threading.get_ident():
+            raise RuntimeError("a callback or hook cannot wait for the engine whose step it is part of")
+        try:
+            with self._changed:
+                self._changed.wait_for(lambda: is_satisfied() or self._take_turn())
+            while not is_satisfied():
+                self._settle()
+                if self.batch:
+                    self.batch.step()
+                with self._changed:
+                    self._changed.notify_all()
+        finally:
+            if self._stepper == threading.get_ident():
+                self._give_turn()
+                self.abort(())
+
+    def close(self) -> None:
+        """Fail what is unfinished, and free the pool and the worker."""
+        jobs = [job for _, job in list(self._arrivals)] + list(self.batch.jobs.values() if self.batch else ())
+        for job in jobs:
+            job.finish(RuntimeError("the engine was closed while this request was running"))
+        self._aborts.extend(jobs)
+        with self._changed:
+            self._changed.wait_for(self._take_turn)
+        self._drop_batch()
+        self._give_turn()
+        if worker := self._worker:
+            worker.join()
+
+    def _take_turn(self) -> bool:
+        with self._changed:
+            if self._stepper is not None:
+                return False
+            self._stepper = threading.get_ident()
+            return True
+
+    def _give_turn(self) -> None:
+        try:
+            self._settle()
+        finally:
+            with self._changed:
+                self._stepper = None
+                self._changed.notify_all()
+
+    def _settle(self) -> None:
+        """Bring the batch up to date with the aborts and arrivals, and let an idle one give its memory back."""
+        while self._aborts:
+            self._aborts[0].finish()
+            if self.batch:
+                self.batch.abort(self._aborts[0])
+            self._aborts.popleft()
+        if self.batch:
+            self.batch.repair()
+            if not self.batch.jobs:
+                self.batch.rest()
+        while self._arrivals and self._admit(*self._arrivals[0]):
+            self._arrivals.popleft()
+        if self.batch and not self.batch.jobs and (not self.config.frozen_weights or self.batch.has_shrunk):
+            self._drop_batch()
+
+    def _admit(self, call: Call, job: Job) -> bool:
+        """A job for another dtype, device or autocast waits until the batch has run dry."""
+        if job.is_done:
+            return True
+        if self.batch and (self.batch.runner is not call.runner or self.batch.autocast != call.model.autocast):
+            if self.batch.jobs:
+                return False
+            self._drop_batch()
+        self.batch = self.batch or RunningBatch(call, self.counters)
+        self.batch.add(call, job)
+        return True
+
+    def _drop_batch(self) -> None:
+        batch, self.batch = self.batch, None
+        if batch:
+            batch.runner.cache.release()
+
+    def _attend(self) -> None:
+        atexit.register(self.close)  # A daemon thread must not be inside a kernel when the interpreter ends.
+        try:
+            while job := self._next_unattended():
+                try:
+                    self.run_until(lambda: job.is_done)  # noqa: B023
+                except BaseException as error:
+                    job.finish(error)
+                    self._aborts.append(job)
+        finally:
+            if self._worker is None:
+                atexit.unregister(self.close)
+
+    def _next_unattended(self) -> Job | None:
+        self.abort(())
+        with self._changed:
+            if self._unattended:
+                return self._unattended.popleft()
+            self._worker = None
+            return None

@@ -1,0 +1,74 @@
+"""What users hand to the engine, and what they get back."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from hf_paged.decoding.decoder import FinishReason
+
+
+class Request:
+    """One prompt, as token ids, with its own settings. `fields` are `GenerationConfig`'s, over the model's defaults.
+
+    `seed` fixes its random numbers, whatever shares the batch. `tokenizer` is needed for text and stop strings.
+    `logits_processor` is one of transformers' kind, or a list of them, and sees this request's rows alone.
+    """
+
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        *,
+        seed: int | None = None,
+        tokenizer: Any = None,
+        logits_processor: Callable[[Tensor, Tensor], Tensor] | list[Callable[[Tensor, Tensor], Tensor]] | None = None,
+        logprobs: bool = False,
+        **fields: Any,
+    ) -> None:
+        self.prompt = prompt
+        self.seed = seed
+        self.tokenizer = tokenizer
+        self.logits_processor = logits_processor
+        self.logprobs = logprobs
+        self.fields = fields
+
+    def __repr__(self) -> str:
+        return f"Request({self.prompt!r}{''.join(f', {name}={value!r}' for name, value in self.fields.items())})"
+
+
+@dataclass(frozen=True)
+class Output:
+    token_ids: list[int]  # The new ones, with the EOS if there was one.
+    text: str | None  # None without a tokenizer.
+    finish_reason: FinishReason
+    score: float | None  # A beam's, as in stock's `sequences_scores`.
+    logprobs: list[float] | None  # If asked for: of each token, after all processing.
+
+
+@dataclass(frozen=True)
+class Result:
+    outputs: list[Output]
+
+
+@dataclass(frozen=True)
+class Token:
+    index: int  # Of the output that it belongs to.
+    token_id: int
+    text: str | None  # The whole characters that it completes. None without a tokenizer.
+    logprob: float | None  # If asked for.
+    finish_reason: FinishReason | None  # Set on an output's last token.
+
+
+@dataclass(frozen=True)
+class Stats:
+    backend: str
+    blocks_total: int
+    blocks_used: int
+    peak_blocks_used: int
+    steps: int
+    computed_tokens: int
+    prefix_hit_tokens: int
+    preemptions: int
+    swapped_blocks: int
+    fallbacks: int

@@ -1,0 +1,177 @@
+"""A model as it stands when a call begins, and its packed forward."""
+
+from contextlib import ExitStack
+from functools import cached_property
+from hashlib import sha256
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_paged.cache.kv_cache import CacheLayout
+from hf_paged.models.family import Family
+from hf_paged.models.inspection import is_plain, plain_linear
+from hf_paged.models.step import PagedStep, PlainModules, StepInputs
+from hf_paged.ops.interface import DTYPES, KVBlocks, LayerStack, LayerWeights, Ops
+
+_ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
+
+
+class Unsupported(ValueError):
+    """The engine cannot honour a call as stock would. `generate()` then falls back."""
+
+
+class BoundModel:
+    """Remembers the caller's autocast too, since another thread may run the steps."""
+
+    def __init__(self, family: Family) -> None:
+        self.family = family
+        self._modules = list(family.model.modules())
+        if obstacle := family.patch_layers() or family.unsupported() or _module_obstacle(family.model, self._modules):
+            raise Unsupported(obstacle)
+        self.device = _execution_device(family.embedding)
+        self.vocab_size: int = family.embedding.weight.shape[0]
+        self._layer_devices = tuple(_execution_device(layer.self_attn.k_proj) for layer in family.layers)
+        kinds = sorted({device.type for device in self._layer_devices})
+        self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+        self.needs_inference_mode = torch.is_inference_mode_enabled()
+        self._plain = PlainModules(
+            linears={module: linear for module in self._modules if (linear := plain_linear(module))},
+            norms={module: norm for module in self._modules if (norm := family.plain_norm(module))},
+            gated_mlps=frozenset(filter(family.is_plain_gated_mlp, self._modules)),
+        )
+        self._skips_trunk = is_plain(family.model, f"{family.prefix}ForCausalLM") and family.has_plain_trunk()
+        self._stacks: dict[Ops, LayerStack | None] = {}
+
+    def cache_layout(self, block_size: int) -> CacheLayout:
+        family = self.family
+        # A quantized layer's weights say nothing about its activations.
+        dtypes = getattr(family.layers[0].self_attn.k_proj, "weight", None), family.embedding.weight
+        dtype = next((x.dtype for x in dtypes if isinstance(x, Tensor) and x.dtype in DTYPES), dtypes[1].dtype)
+        dtype = self.autocast.get(self._layer_devices[0].type, dtype)
+        return CacheLayout(self._layer_devices, dtype, family.num_heads, family.num_kv_heads, family.head_dim, block_size)
+
+    def fingerprint(self) -> bytes:
+        """Changes with the adapter in use, and with most changes to the weights."""
+        state: list[Any] = [
+            (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
+            for module in self._modules
+            for tensor in module._parameters.values()
+            if type(tensor) is nn.Parameter
+        ]
+        for module in self._modules:
+            state += module._forward_hooks.keys(), module._forward_pre_hooks.keys()
+            if hasattr(type(module), "merged_adapters") or "merged_adapters" in vars(module):
+                state += [getattr(module, name, None) for name in _ADAPTER_STATE]
+        return sha256(repr(state).encode()).digest()
+
+    @cached_property
+    def graph_key(self) -> tuple[Any, ...] | None:
+        """All that a recording of `hidden_states` depends on besides its inputs, or None if it cannot be recorded."""
+        layers = self._layer_weights
+        if layers is None or not all(is_plain(module, type(module).__name__) for module in self._outer_leaves()):
+            return None
+        tensors = chain(self.family.model.parameters(), self.family.model.buffers())
+        scalars = [(layer.scale, layer.norm_first) for layer in layers], [x.eps for x in self._plain.norms.values()]
+        return [(tensor.data_ptr(), tensor.shape, tensor.dtype) for tensor in tensors], scalars
+
+    def modes(self) -> ExitStack:
+        """The context in which to run steps, whatever the running thread has set."""
+        stack = ExitStack()
+        stack.enter_context(torch.no_grad())
+        for kind in {device.type for device in self._layer_devices}:
+            if kind in self.autocast or torch.is_autocast_enabled(kind):
+                stack.enter_context(torch.autocast(kind, self.autocast.get(kind), enabled=kind in self.autocast))
+        return stack
+
+    def logits(self, ops: Ops, cache: KVBlocks, inputs: StepInputs) -> Tensor:
+        """Run the step, and return float32 `[len(inputs.logit_rows), vocabulary]`."""
+        if self._skips_trunk:
+            return self.head(ops, cache, inputs, self.hidden_states(ops, cache, inputs))
+        if inputs.embeddings:
+            tokens = {"inputs_embeds": self._embed(inputs)}
+        else:
+            tokens = {"input_ids": inputs.token_ids[None].long()}
+        outputs = self.family.model(
+            **tokens,
+            position_ids=inputs.positions[None].long(),
+            # transformers takes a four-dimensional mask as it is, and so builds none.
+            attention_mask=torch.ones((1, 1, 1, 1), dtype=torch.bool, device=self.device),
+            logits_to_keep=inputs.logit_rows.long(),
+            use_cache=False,
+            return_dict=True,
+            paged_step=PagedStep(ops, cache, inputs.batch, self._plain),
+        )
+        return outputs.logits[0].to(torch.float32, copy=True)
+
+    def hidden_states(self, ops: Ops, cache: KVBlocks, inputs: StepInputs) -> Tensor:
+        """The last layer's output at the rows that need logits."""
+        step = PagedStep(ops, cache, inputs.batch, self._plain)
+        hidden = self.family.enter(step, self._embed(inputs), inputs.positions)
+        if ops not in self._stacks:
+            self._stacks[ops] = self._layer_weights and ops.layer_stack(self._layer_weights, self.family.head_dim)
+        if (stack := self._stacks[ops]) and hidden.dtype == cache.layers[0].dtype:
+            return stack(hidden[0], cache, inputs.batch, step.rope, inputs.logit_rows)
+        for layer in self.family.layers:
+            hidden = nn.Module.__call__(layer, hidden, paged_step=step)  # Past gradient checkpointing.
+        return hidden[0].index_select(0, inputs.logit_rows.to(hidden.device))
+
+    def head(self, ops: Ops, cache: KVBlocks, inputs: StepInputs, hidden: Tensor) -> Tensor:
+        if not len(hidden):
+            return hidden.new_empty((0, self.vocab_size), dtype=torch.float32)
+        step = PagedStep(ops, cache, inputs.batch, self._plain)
+        return step.logits(self.family.model.lm_head, self.family.leave(step, hidden[None]))
+
+    def _embed(self, inputs: StepInputs) -> Tensor:
+        embeddings = self.family.embedding(inputs.token_ids[None])
+        for first_row, given in inputs.embeddings:
+            embeddings[0, first_row : first_row + len(given)] = given
+        return embeddings
+
+    @cached_property
+    def _layer_weights(self) -> tuple[LayerWeights, ...] | None:
+        """The layers' weights, if nothing but stock code would run between the first layer and the last."""
+        family, prefix = self.family, self.family.prefix
+        if self.autocast or not self._skips_trunk or set(self._layer_devices) != {self.device}:
+            return None
+        if not all(is_plain(x, f"{prefix}DecoderLayer") and is_plain(x.self_attn, f"{prefix}Attention") for x in family.layers):
+            return None
+        try:
+            layers = tuple(family.layer_weights(layer, self._plain) for layer in family.layers)
+        except KeyError:
+            return None
+        parts = (part for layer in layers for part in vars(layer).values() if isinstance(part, tuple))
+        return layers if len({x.dtype for part in parts for x in part if isinstance(x, Tensor)}) == 1 else None
+
+    def _outer_leaves(self) -> list[nn.Module]:
+        inside_layers = {module for layer in self.family.layers for module in layer.modules()}
+        return [module for module in self._modules if not module._modules and module not in inside_layers]
+
+
+def _execution_device(module: nn.Module) -> torch.device:
+    device = next(chain(module.parameters(), module.buffers())).device
+    if device.type == "meta":  # Offloaded by accelerate, or never loaded.
+        hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+        places = [hook.execution_device for hook in hooks if getattr(hook, "execution_device", None) is not None]
+        if not places:
+            raise Unsupported("the model's weights are on the meta device")
+        device = torch.empty(0, device=places[0]).device
+    return device
+
+
+def _module_obstacle(model: nn.Module, modules: list[nn.Module]) -> str | None:
+    if hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable"):
+        return "the model's forward is compiled"
+    for module in modules:
+        if module.training and isinstance(module, nn.Dropout) and module.p:
+            return "dropout is live; call model.eval()"
+        for hook in module._forward_pre_hooks.values():
+            if {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
+                return "adapter_names and aLoRA choose an adapter for each row of a padded batch"
+        for tensor in module._parameters.values():
+            if type(tensor).__name__ == "DTensor":
+                return "the weights are sharded as DTensors"
+        if "_is_fsdp_managed_module" in vars(module) or hasattr(module._parameters.get("weight"), "ds_id"):
+            return "FSDP or DeepSpeed ZeRO-3 gathers the weights, so all ranks must step together"
+    return None
