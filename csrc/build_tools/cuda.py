@@ -51,7 +51,7 @@ def default_architectures(nvcc: str) -> str:
 
 
 def architecture_flags(architectures: str) -> list[str]:
-    """nvcc's flags for a list like TORCH_CUDA_ARCH_LIST. Such a list serves other packages too, so old cards may stay."""
+    """nvcc's flags for a list like TORCH_CUDA_ARCH_LIST. Other packages read it too, so it may name old cards."""
     for family, members in _FAMILIES.items():
         architectures = re.sub(rf"\b{family}(?![\w+])", members, architectures)
     flags = []
@@ -76,7 +76,7 @@ def extension(nvcc: str, architectures: str) -> NinjaExtension:
     host_compiler = ["-ccbin", os.environ["CUDAHOSTCXX"]] if os.environ.get("CUDAHOSTCXX") else []
     driver = [nvcc, *host_compiler, *architecture_flags(architectures), "-Xcompiler=-fPIC,-fvisibility=hidden"]
     units = [
-        Unit(source.stem, source, [*driver, "-std=c++17", "-O2", "--threads=0", f"-I{CSRC}"])
+        Unit(source.stem, source, [*driver, "-std=c++17", "-O2", f"-I{CSRC}"])
         for source in sorted((CSRC / "cuda").glob("*.cu"))
     ]
     bindings = [*CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-Wall", *INCLUDES]

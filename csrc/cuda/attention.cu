@@ -9,7 +9,7 @@ namespace hf_paged::cuda {
 namespace {
 
 constexpr int kGeneralRows = 4;
-constexpr int kBlocksPerSm = 8;  // About twice what fits at once, so that uneven contexts even out.
+constexpr int kBlocksPerSm = 8;  // Two to four times what fits at once, so that uneven contexts even out.
 constexpr int kMaxSplits = 64;
 constexpr float kLog2E = 1.4426950408889634f;
 
@@ -57,7 +57,8 @@ Pass plan_pass(int device, const AttentionArgs& args, bool decode) {
   });
   AttentionParams params{args, decode, group_size, variant.tile_rows(), variant.key_warps, 1, args.scale * kLog2E};
   if (!decode) {
-    return {variant, params, static_cast<int>(prefill_tiles_before(params, args.batch.num_seqs, args.batch.num_tokens))};
+    const int64_t num_tiles = prefill_tiles_before(params, args.batch.num_seqs, args.batch.num_tokens);
+    return {variant, params, static_cast<int>(num_tiles)};
   }
   const int num_tiles = args.batch.num_seqs * ceil_div(group_size, params.tile_rows);
   params.num_splits = std::min(ceil_div(kBlocksPerSm * info.num_sms, num_tiles * args.cache.num_kv_heads), kMaxSplits);
@@ -73,8 +74,9 @@ void run_pass(Stream stream, const Pass& pass) {
 
   const int threads_per_seq = params.query.num_heads * params.cache.head_dim / kFeaturePack;
   const dim3 merge_grid(params.batch.num_seqs, ceil_div(threads_per_seq, kAttentionThreads));
-  const auto merge = with_element_type(params.cache.dtype, [](auto zero) { return &merge_splits_kernel<decltype(zero)>; });
-  launch("attention's merge", merge, {merge_grid, kAttentionThreads}, stream, params);
+  with_element_type(params.cache.dtype, [&](auto zero) {
+    launch("attention's merge", &merge_splits_kernel<decltype(zero)>, {merge_grid, kAttentionThreads}, stream, params);
+  });
 }
 
 bool may_have_decodes(const Batch& batch) {

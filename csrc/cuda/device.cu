@@ -12,9 +12,14 @@ namespace hf_paged::cuda {
 __global__ void architecture_probe(int) {}
 
 void check(cudaError_t status, const char* action) {
-  if (status != cudaSuccess) {
-    throw std::runtime_error(std::string("CUDA failed in ") + action + ": " + cudaGetErrorString(status));
+  if (status == cudaSuccess) return;
+  std::string message = std::string("CUDA failed in ") + action + ": " + cudaGetErrorString(status);
+  if (status == cudaErrorNoKernelImageForDevice) {
+    message += ". Reinstall hf-paged from source with this card in TORCH_CUDA_ARCH_LIST.";
+  } else if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    message += ". Update the driver, or reinstall hf-paged from source with CUDA_HOME at an older toolkit.";
   }
+  throw std::runtime_error(message);
 }
 
 void make_current(int device) {

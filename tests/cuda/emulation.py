@@ -2,23 +2,20 @@
 
 import copy
 import ctypes
-import fcntl
 import importlib.util
 import os
+import subprocess
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from enum import IntEnum
 from pathlib import Path
 
+from torch.overrides import TorchFunctionMode
+
 from hf_paged.ops.cuda import CudaOps
-
-ROOT = Path(__file__).resolve().parents[2]
-sys.path.insert(0, str(ROOT / "csrc"))
-
-from build_tools.ninja_build import CSRC, CXX, INCLUDES, NinjaExtension, Unit, build  # noqa: E402
+from tests.cuda.building import ROOT, locked_build, ninja_build
 
 EMULATOR = Path(__file__).parent / "emulator"
-BUILD = ROOT / "build" / "cuda"
 # Names a library for `emulated_ops` to load as it is: a mutant, or a sanitized build.
 LIBRARY_VARIABLE = "HF_PAGED_TEST_EMULATOR"
 
@@ -32,27 +29,27 @@ class Card(IntEnum):
     SM90_LARGE = 3
 
 
-def locked_build(extension, folder):
-    """Test runs that share a checkout take turns."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with (folder / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        return build(extension, folder)
-
-
-def build_emulated(name="emulated", csrc=CSRC, kernel_flags=(), sources=None):
-    """`sources` replaces the launchers and their bindings; `kernel_flags` apply to the .cu files and to the link."""
+def build_emulated(name="emulated", csrc=ninja_build.CSRC, kernel_flags=()):
+    """`kernel_flags` apply to the .cu files and to the link."""
+    includes = [f"-I{EMULATOR / 'include'}", f"-I{EMULATOR}", f"-I{csrc}", *ninja_build.INCLUDES]
+    command = [*ninja_build.CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", *includes]
     # The fibers switch stacks, which a shadow stack would forbid.
-    command = [*CXX, "-std=c++17", "-fPIC", "-fvisibility=hidden", "-fcf-protection=none", "-fno-strict-aliasing"]
-    command += ["-Wall", "-Wno-unknown-pragmas", f"-I{EMULATOR / 'include'}", f"-I{EMULATOR}", f"-I{csrc}", *INCLUDES]
-    flags = {".cpp": ["-O2"], ".cu": ["-O2", "-fsanitize=alignment", *kernel_flags, "-x", "c++"]}
-    sources = sources or [*sorted((csrc / "cuda").glob("*.cu")), csrc / "cuda" / "bindings.cpp"]
-    units = [
-        Unit(source.stem, source, [*command, *flags[source.suffix]])
-        for source in [*sources, *sorted(EMULATOR.glob("*.cpp"))]
-    ]
-    extension = NinjaExtension("the CUDA emulator", units, [*CXX, "-shared"], [*kernel_flags, "-pthread"], "")
-    return locked_build(extension, BUILD / name)
+    command += ["-fcf-protection=none", "-Wall", "-Wno-unknown-pragmas"]
+    flags = {".cpp": [], ".cu": ["-fsanitize=alignment", *kernel_flags, "-x", "c++"]}
+    sources = sorted([*(csrc / "cuda").glob("*.cu"), csrc / "cuda" / "bindings.cpp", *EMULATOR.glob("*.cpp")])
+    units = [ninja_build.Unit(source.stem, source, [*command, *flags[source.suffix]]) for source in sources]
+    linker, link_flags = [*ninja_build.CXX, "-shared"], [*kernel_flags, "-pthread"]
+    extension = ninja_build.NinjaExtension("the CUDA emulator", units, linker, link_flags, "It needs g++.")
+    return locked_build(extension, name)
+
+
+def run_emulated_tests(library, *arguments, **environment):
+    """Run test_emulated.py on this library, up to the first failure. It gets its own process, which may crash."""
+    command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", "tests/cuda/test_emulated.py"]
+    environment = {**os.environ, LIBRARY_VARIABLE: str(library), **environment}
+    return subprocess.run(
+        [*command, *arguments], cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
 
 
 class EmulatedOps(CudaOps):
@@ -78,21 +75,45 @@ class EmulatedOps(CudaOps):
     def _stream(self, device):
         return int(self.card), self.card + 1
 
+    def count(self, counter, call):
+        """How many "launches" or "mma_instructions" the call makes."""
+        read = getattr(self.switches, f"count_{counter}")
+        before = read()
+        call()
+        return read() - before
+
     def on(self, card):
         """The same backend on another card."""
         ops = copy.copy(self)
         ops.card = card
         return ops
 
-    @contextmanager
-    def capture(self):
-        """Record this thread's launches for `replay` instead of running them. Keep their tensors alive."""
+    def capture(self, call):
+        """Record the call's launches, like a CUDA graph, and return its result and a function that replays them.
+
+        Torch's own operations run at once and are not replayed. A new capture ends the former one.
+        """
         self.switches.set_capturing(True)
         try:
-            yield
+            with _KeepTensors() as kept:
+                result = call()
         finally:
             self.switches.set_capturing(False)
 
-    def replay(self):
-        if error := self.switches.replay():
-            raise RuntimeError(error.decode())
+        def replay(_alive=kept.tensors):
+            if error := self.switches.replay():
+                raise RuntimeError(error.decode())
+
+        return result, replay
+
+
+class _KeepTensors(TorchFunctionMode):
+    """Holds on to every temporary, as a graph's memory pool does."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.tensors.append(function(*args, **kwargs or {}))
+        return self.tensors[-1]

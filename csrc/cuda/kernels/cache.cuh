@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(kCacheThreads) write_kv_kernel(WriteKvArgs arg
   if (head < num_kv_heads) {
     copy_rotated(cached.key(block, slot), head_at<T>(args.key, token, kv_head), feature, half_dim, cos, sin);
   } else {
-    copy_rotated(cached.value(block, slot), head_at<T>(args.value, token, kv_head), feature, half_dim, nullptr, nullptr);
+    const T* value = head_at<T>(args.value, token, kv_head);
+    copy_rotated(cached.value(block, slot), value, feature, half_dim, nullptr, nullptr);
   }
 }
 

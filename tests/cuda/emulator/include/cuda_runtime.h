@@ -39,7 +39,13 @@ inline float __shfl_xor_sync(unsigned lanes, float value, int lane_mask, emulato
   return operands.result;
 }
 
-enum cudaError_t { cudaSuccess, cudaErrorUnknown };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorInsufficientDriver,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorUnknown,
+};
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 using cudaStream_t = struct CUstream_st*;
 
