@@ -24,9 +24,12 @@ template <typename Params>
 void launch(const char* name, void (*kernel)(Params), const LaunchShape& shape, Stream stream, Params params) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
   make_current(stream.device);
-  void* arguments[] = {&params};
-  const auto handle = static_cast<cudaStream_t>(stream.handle);
-  check(cudaLaunchKernel(kernel, shape.grid, dim3(shape.num_threads), arguments, shape.shared_bytes, handle), name);
+  cudaLaunchConfig_t config{};
+  config.gridDim = shape.grid;
+  config.blockDim = dim3(shape.num_threads);
+  config.dynamicSmemBytes = shape.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream.handle);
+  check(cudaLaunchKernelEx(&config, kernel, params), name);
 }
 
 // Calls `body` with a value of the type that `dtype` names.

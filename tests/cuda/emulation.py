@@ -4,8 +4,6 @@ import copy
 import ctypes
 import importlib.util
 import os
-import subprocess
-import sys
 from contextlib import nullcontext
 from enum import IntEnum
 from pathlib import Path
@@ -13,7 +11,7 @@ from pathlib import Path
 from torch.overrides import TorchFunctionMode
 
 from hf_paged.ops.cuda import CudaOps
-from tests.cuda.building import ROOT, locked_build, ninja_build
+from tests.cuda.building import locked_build, ninja_build
 
 EMULATOR = Path(__file__).parent / "emulator"
 # Names a library for `emulated_ops` to load as it is: a mutant, or a sanitized build.
@@ -35,21 +33,15 @@ def build_emulated(name="emulated", csrc=ninja_build.CSRC, kernel_flags=()):
     command = [*ninja_build.CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", *includes]
     # The fibers switch stacks, which a shadow stack would forbid.
     command += ["-fcf-protection=none", "-Wall", "-Wno-unknown-pragmas"]
-    flags = {".cpp": [], ".cu": ["-fsanitize=alignment", *kernel_flags, "-x", "c++"]}
-    sources = sorted([*(csrc / "cuda").glob("*.cu"), csrc / "cuda" / "bindings.cpp", *EMULATOR.glob("*.cpp")])
-    units = [ninja_build.Unit(source.stem, source, [*command, *flags[source.suffix]]) for source in sources]
+    flags = {
+        **{source: ["-fsanitize=alignment", *kernel_flags, "-x", "c++"] for source in (csrc / "cuda").glob("*.cu")},
+        **{source: [] for source in EMULATOR.glob("*.cpp")},
+        csrc / "cuda" / "bindings.cpp": ["-O0"],  # Halves its build time.
+    }
+    units = [ninja_build.Unit(source.stem, source, [*command, *flags[source]]) for source in sorted(flags)]
     linker, link_flags = [*ninja_build.CXX, "-shared"], [*kernel_flags, "-pthread"]
     extension = ninja_build.NinjaExtension("the CUDA emulator", units, linker, link_flags, "It needs g++.")
     return locked_build(extension, name)
-
-
-def run_emulated_tests(library, *arguments, **environment):
-    """Run test_emulated.py on this library, up to the first failure. It gets its own process, which may crash."""
-    command = [sys.executable, "-m", "pytest", "-xq", "-p", "no:cacheprovider", "tests/cuda/test_emulated.py"]
-    environment = {**os.environ, LIBRARY_VARIABLE: str(library), **environment}
-    return subprocess.run(
-        [*command, *arguments], cwd=ROOT, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
 
 
 class EmulatedOps(CudaOps):

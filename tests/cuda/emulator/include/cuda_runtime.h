@@ -49,12 +49,18 @@ enum cudaError_t {
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 using cudaStream_t = struct CUstream_st*;
 
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
+
 struct cudaFuncAttributes {
   int ptxVersion, binaryVersion;
 };
 
 namespace emulator {
-cudaError_t enqueue(std::function<void()> kernel, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream);
+cudaError_t enqueue(std::function<void()> kernel, const cudaLaunchConfig_t& config);
 cudaFuncAttributes kernel_attributes();
 }  // namespace emulator
 
@@ -71,9 +77,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, void (*)(Param
 
 // Runs the kernel before it returns, so it also reports the faults that a card reports later.
 template <typename Params>
-cudaError_t cudaLaunchKernel(void (*kernel)(Params), dim3 grid, dim3 block, void** arguments, size_t shared_bytes,
-                             cudaStream_t stream) {
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Params), Params params) {
   static_assert(sizeof(Params) <= 4096, "a kernel takes at most 4 KB of arguments");
-  const Params params = *static_cast<Params*>(arguments[0]);
-  return emulator::enqueue([kernel, params] { kernel(params); }, grid, block, shared_bytes, stream);
+  return emulator::enqueue([kernel, params] { kernel(params); }, *config);
 }
