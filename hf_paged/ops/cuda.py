@@ -5,6 +5,7 @@ The values inside a batch's tensors therefore go unchecked.
 """
 
 import importlib
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -40,6 +41,10 @@ class CudaOps(Ops):
         """The device's index, and the handle of torch's current stream on it."""
         return device.index, torch.cuda.current_stream(device.index).cuda_stream
 
+    def _empty(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """Contiguous memory for a kernel to fill."""
+        return torch.empty(shape, dtype=dtype, device=device)
+
     def unsupported(self, dtype: torch.dtype, head_dim: int, block_size: int) -> str | None:
         return checks.unsupported_cache(dtype, head_dim, block_size)
 
@@ -52,7 +57,7 @@ class CudaOps(Ops):
         key, value = _aligned(key), _aligned(value)
         rotated, cos, sin = query, None, None
         if rope is not None:
-            query, rotated = _aligned(query), query.new_empty(query.shape)
+            query, rotated = _aligned(query), self._empty(query.shape, query.dtype, query.device)
             cos, sin = map(_aligned, checks.checked_rope(rope, cache, batch))
         with self._guard(cache.device):
             self._native.write_kv(
@@ -63,13 +68,13 @@ class CudaOps(Ops):
 
     def attention(self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, scale: float) -> Tensor:
         device = self._checked_cache(query, blocks, layer, batch).device
-        query, output = _aligned(query), query.new_empty(query.shape)
+        query, output = _aligned(query), self._empty(query.shape, query.dtype, query.device)
         inputs = _heads(query), _cache(blocks, layer), _batch(batch)
         with self._guard(device):
             stream = self._stream(device)
             num_floats = self._native.attention_workspace_floats(stream[0], *inputs)
             # Freed on return, which is safe: torch hands it out again only to later work on this same stream.
-            workspace = query.new_empty(num_floats, dtype=torch.float32) if num_floats else None
+            workspace = self._empty((num_floats,), torch.float32, device) if num_floats else None
             self._native.attention(stream, *inputs, scale, output.data_ptr(), _address(workspace))
         return output
 
@@ -96,13 +101,13 @@ class CudaOps(Ops):
     def add_norm(self, hidden: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         if not (self._fuses_norm(hidden, norm) and checks.is_alike(residual, hidden)):
             return super().add_norm(hidden, residual, norm)
-        total = hidden.new_empty(hidden.shape)
+        total = self._empty(hidden.shape, hidden.dtype, hidden.device)
         return self._launch_norm(hidden, checks.as_rows(residual, hidden.shape[-1]), total, norm), total
 
     def silu_mul(self, gate: Tensor, up: Tensor) -> Tensor:
         if not (checks.is_plain_activation(gate, self._device_type) and checks.is_alike(up, gate)):
             return super().silu_mul(gate, up)
-        output = gate.new_empty(gate.shape)
+        output = self._empty(gate.shape, gate.dtype, gate.device)
         gate, up = checks.as_rows(gate, gate.shape[-1]), checks.as_rows(up, gate.shape[-1])
         with self._guard(gate.device):
             self._native.silu_mul(
@@ -129,7 +134,7 @@ class CudaOps(Ops):
         return plain and checks.is_plain_norm(norm, hidden, hidden.shape[-1])
 
     def _launch_norm(self, hidden: Tensor, residual_rows: Tensor | None, total: Tensor | None, norm: Norm) -> Tensor:
-        rows, output = checks.as_rows(hidden, hidden.shape[-1]), hidden.new_empty(hidden.shape)
+        rows, output = checks.as_rows(hidden, hidden.shape[-1]), self._empty(hidden.shape, hidden.dtype, hidden.device)
         bias = norm.bias if norm.centered else None
         with self._guard(rows.device):
             self._native.norm(

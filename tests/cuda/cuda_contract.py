@@ -27,6 +27,7 @@ class AttentionCorners:
     @pytest.mark.parametrize("head_dim", [64, 80, 96, 128])
     def test_prompts_span_several_tiles(self, ops, device, dtype, head_dim):
         case = PagedCase(ops, device, dtype, heads=3, kv_heads=1, head_dim=head_dim)
+        case.free.remove(0)  # Lookups past a context's end point at this block, so it must stay NaN.
         fill_context(case, "a", 120)
         case.step(a=23, b=2, c=1, d=65)
         case.step(a=2, b=5)

@@ -8,6 +8,7 @@ from contextlib import nullcontext
 from enum import IntEnum
 from pathlib import Path
 
+import torch
 from torch.overrides import TorchFunctionMode
 
 from hf_paged.ops.cuda import CudaOps
@@ -66,6 +67,10 @@ class EmulatedOps(CudaOps):
 
     def _stream(self, device):
         return int(self.card), self.card + 1
+
+    def _empty(self, shape, dtype, device):
+        """NaN, so that whatever a kernel fails to write shows."""
+        return torch.full(shape, torch.nan, dtype=dtype, device=device)
 
     def count(self, counter, call):
         """How many "launches" or "mma_instructions" the call makes."""

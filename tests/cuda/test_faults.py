@@ -1,0 +1,112 @@
+"""The emulated tests catch faults planted in the kernels, and AddressSanitizer finds none in the real ones."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.cuda.building import BUILD, ROOT, ninja_build
+from tests.cuda.emulation import LIBRARY_VARIABLE, build_emulated
+
+pytestmark = [pytest.mark.slow, pytest.mark.cuda_emulated]
+
+WRONG_RESULT = "Tensor-likes are not close"
+# The sanitizer cannot follow the fibers' stacks, so it watches the heap, where all tensors lie.
+SANITIZE = ["-fsanitize=address", "--param=asan-stack=0", "-g1"]
+
+
+class Mutation(NamedTuple):
+    file: str  # Under csrc/cuda.
+    old: str
+    new: str
+    tests: str  # Selects those that must notice.
+    symptom: str = WRONG_RESULT
+
+
+MMA, GENERAL = "kernels/attention_mma.cuh", "kernels/attention_general.cuh"
+TILES, MERGE, WORK = "kernels/attention_tiles.cuh", "kernels/attention_merge.cuh", "kernels/attention_work.cuh"
+
+MUTATIONS = {
+    "barrier_after_keys": Mutation(MMA, "__syncthreads();  // The keys", "//", "several_tiles"),
+    "barrier_after_values": Mutation(MMA, "__syncthreads();  // The values", "//", "several_tiles"),
+    "barrier_before_states": Mutation(MMA, "__syncthreads();  // The states", "//", "several_tiles"),
+    "barrier_before_merge": Mutation(MERGE, "__syncthreads();", "", "decode_splits"),
+    "barrier_in_norm": Mutation("kernels/rowwise.cuh", "__syncthreads();", "", "test_norms"),
+    "barrier_for_some": Mutation(MERGE, "__syncthreads();", "if (threadIdx.x) __syncthreads();", "mix", "diverged"),
+    "wait_for_keys": Mutation(MMA, "loader.wait();\n    __syncthreads();  // The keys", "__syncthreads();  //", "mix"),
+    "causal_mask_mma": Mutation(MMA, "work.visible_end(row)", "work.key_end", "mix"),
+    "causal_mask_general": Mutation(GENERAL, "work.visible_end(first_row + row)", "work.key_end", "mix"),
+    "unused_slots_mma": Mutation(TILES, "used ? sizeof(Word) : 0", "sizeof(Word)", "mix"),
+    "unused_slots_sm75": Mutation(TILES, "(used ? Word", "(true ? Word", "SM75"),
+    "unused_slots_general": Mutation(GENERAL, "positions[k] < key_end && ", "", "mix"),
+    "bound_of_tile_row": Mutation(TILES, "if (feature < kHeadDim) ", "", "several_tiles", "not in shared memory"),
+    "unused_splits": Mutation(MERGE, "0), used_splits,", "0), params.num_splits,", "decode_splits"),
+    "zeros_for_padding": Mutation(WORK, "blockIdx.z == 0 || ", "", "test_padding"),
+    "fragment_layout": Mutation(MMA, "ptx::ldmatrix_transposed(", "ptx::ldmatrix(", "mix"),
+    "misaligned_load": Mutation("rowwise.cu", "% sizeof(uint4) == 0", "% 2 == 0", "strided_rows", "misaligned address"),
+    "shared_memory_limit": Mutation("attention.cu", ", shared_bytes}", ", 2 * shared_bytes}", "head_sizes", "too much"),
+    "bfloat16_on_sm75": Mutation("attention.cu", "compiled_arch >= 80", "true", "tensor_cores", "needs sm_80"),
+    "wrong_device": Mutation("launch.cuh", "make_current(stream.device);", "", "own_cards", "not the current device"),
+}
+
+# These change no result.
+STRAY_READS = {
+    "bound_of_block_table": Mutation(GENERAL, "min(positions[k], key_end - 1)", "positions[k]", "test_block_sizes"),
+    "bound_of_queries": Mutation(WORK, "min(row, num_rows - 1)", "row", "test_head_sizes"),
+}
+
+
+def mutated_sources(name, mutation):
+    """A copy of csrc/cuda. Only files that differ are written, so that ninja rebuilds only what they reach."""
+    original, csrc = ninja_build.CSRC / "cuda", BUILD / name / "csrc"
+    texts = {path.relative_to(original): path.read_text() for path in original.rglob("*.*")}
+    if mutation:
+        assert texts[Path(mutation.file)].count(mutation.old) == 1
+        texts[Path(mutation.file)] = texts[Path(mutation.file)].replace(mutation.old, mutation.new)
+    for path, text in texts.items():
+        target = csrc / "cuda" / path
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if not target.exists() or target.read_text() != text:
+            target.write_text(text)
+    return csrc
+
+
+def run_tests(library, tests, **environment):
+    """Run test_emulated.py on this library up to the first failure, in a process that is free to crash."""
+    command = [sys.executable, "-m", "pytest", "-xqs", "--tb=short", "-p", "no:cacheprovider", "-k", tests]
+    environment = {**os.environ, LIBRARY_VARIABLE: str(library), **environment}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.run([*command, "tests/cuda/test_emulated.py"], cwd=ROOT, env=environment, **options)
+
+
+def run_sanitized(mutation=None):
+    # The sanitizer looks for the C++ runtime as it starts, and Python does not link one.
+    runtimes = [
+        subprocess.check_output([*ninja_build.CXX, f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    if not os.path.isabs(runtimes[0]):
+        pytest.skip("the compiler has no libasan")
+    library = build_emulated("sanitized", mutated_sources("sanitized", mutation), SANITIZE)
+    tests = mutation.tests if mutation else ""
+    return run_tests(library, tests, LD_PRELOAD=" ".join(runtimes), ASAN_OPTIONS="detect_leaks=0")
+
+
+@pytest.mark.parametrize("mutation", MUTATIONS.values(), ids=MUTATIONS)
+def test_a_planted_fault_fails_a_test(mutation):
+    run = run_tests(build_emulated("mutant", mutated_sources("mutant", mutation)), mutation.tests)
+    assert run.returncode == pytest.ExitCode.TESTS_FAILED, run.stdout
+    assert mutation.symptom in run.stdout
+
+
+@pytest.mark.parametrize("mutation", STRAY_READS.values(), ids=STRAY_READS)
+def test_the_sanitizer_finds_a_planted_stray_read(mutation):
+    assert "AddressSanitizer: heap-buffer-overflow" in run_sanitized(mutation).stdout
+
+
+def test_the_sanitizer_finds_nothing_in_the_kernels():
+    run = run_sanitized()
+    assert run.returncode == pytest.ExitCode.OK, run.stdout
