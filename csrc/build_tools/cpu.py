@@ -11,29 +11,33 @@ from build_tools.ninja_build import CSRC, CXX, INCLUDES, NinjaExtension, Unit
 _COMPILE = [*CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off", "-Wall", *INCLUDES]
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-_X86_BUILDS = {"avx512bf16": [*_AVX512, "-mavx512bf16"], "avx512": _AVX512, "avx2": _AVX2}
+_X86_FLAGS = {"avx512bf16": [*_AVX512, "-mavx512bf16"], "avx512": _AVX512, "avx2": _AVX2}
+_DEFINES = {
+    "avx512bf16": ["-DHF_PAGED_LANES=16", "-DHF_PAGED_BF16_DOT"],
+    "avx512": ["-DHF_PAGED_LANES=16"],
+    "avx2": ["-DHF_PAGED_LANES=8"],
+    "portable": ["-DHF_PAGED_LANES=4"],
+}
 
 
 def extension() -> NinjaExtension:
     x86 = platform.machine().lower() in ("x86_64", "amd64")
-    builds = {isa: flags for isa, flags in _X86_BUILDS.items() if x86 and _accepts(flags)}
-    return _extension({**builds, "portable": []})
+    builds = {isa: flags for isa, flags in _X86_FLAGS.items() if x86 and _accepts(flags)}
+    return _extension({**builds, "portable": []}, [])
 
 
-def emulated_bf16_extension() -> NinjaExtension:
-    """For tests: the avx512bf16 build, with plain AVX-512 standing in for its BF16 instructions."""
-    return _extension({"avx512bf16": [*_AVX512, "-DHF_PAGED_EMULATE_BF16"]})
+def emulated_extension(isas: list[str], flags: list[str]) -> NinjaExtension:
+    """For tests: these builds for any processor, with `flags` that find a stand-in for their intrinsics."""
+    return _extension(dict.fromkeys(isas, flags), ["-DHF_PAGED_EMULATED"])
 
 
-def _extension(builds: dict[str, list[str]]) -> NinjaExtension:
+def _extension(builds: dict[str, list[str]], defines: list[str]) -> NinjaExtension:
     openmp = ["-fopenmp"] if _accepts(["-fopenmp"]) else []
-    present = [f"-DHF_PAGED_HAS_{isa.upper()}" for isa in builds]
-    units = [
-        Unit(source.stem, source, [*_COMPILE, *openmp, *present]) for source in sorted((CSRC / "cpu").glob("*.cpp"))
-    ]
+    common = [*_COMPILE, *openmp, *defines, *(f"-DHF_PAGED_HAS_{isa.upper()}" for isa in builds)]
+    units = [Unit(source.stem, source, common) for source in sorted((CSRC / "cpu").glob("*.cpp"))]
     for isa, flags in builds.items():
-        for source in sorted((CSRC / "cpu" / "kernels").glob("*.cpp")):
-            units.append(Unit(f"{source.stem}_{isa}", source, [*_COMPILE, *flags, f"-DHF_PAGED_ISA={isa}"]))
+        command = [*_COMPILE, *flags, *_DEFINES[isa], f"-DHF_PAGED_ISA={isa}"]
+        units += [Unit(f"{path.stem}_{isa}", path, command) for path in sorted((CSRC / "cpu/kernels").glob("*.cpp"))]
     python_symbols = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
     remedy = "It needs a C++17 compiler (set CXX to choose one) and Python's headers."
     return NinjaExtension("hf_paged._cpu", units, [*CXX, "-shared", *python_symbols], [*openmp, "-pthread"], remedy)

@@ -1,0 +1,44 @@
+#include "cpu/kernels/packed_rows.h"
+
+namespace hf_paged::HF_PAGED_ISA {
+
+PackedRows::PackedRows(Scratch& scratch, int64_t num_rows, int64_t width, Dtype weight_dtype)
+    : num_rows(num_rows), paired_(weight_dtype == Dtype::bfloat16 && Product<BFloat16>::kPaired) {
+  num_quads = ceil_div(width, paired_ ? 8 : 4);
+  data_ = static_cast<Quad*>(scratch.take(round_up(num_rows, kQuads) * num_quads * sizeof(Quad)));
+}
+
+PackedRows PackedRows::first(int64_t count) const {
+  PackedRows fewer = *this;
+  fewer.num_rows = count;
+  return fewer;
+}
+
+template <class Operand>
+void PackedRows::put_as(int64_t row, int64_t column, const float* values, int64_t count) const {
+  constexpr int kQuadElements = sizeof(Quad) / sizeof(Operand);
+  const int64_t place = row % kTileRows, stride = tile_vectors(row - place) * kQuads;
+  Quad* const first = data_ + (row - place) * num_quads + column / kQuadElements * stride + place;
+  Quad* target = first;
+  for (int64_t i = 0; i < count; i += kLanes) {
+    Operand operands[kLanes];
+    store(operands, i + kLanes <= count ? load(values + i) : keep_first(load(values + i), count - i, 0));
+    HF_PAGED_UNROLL for (int lane = 0; lane < kLanes; lane += kQuadElements) {
+      if (i + lane >= count) break;
+      *target = read<Quad>(operands + lane);
+      target += stride;
+    }
+  }
+  if (row + 1 < num_rows) return;
+  // The lanes past the last row reach no result, but stale bits there could be subnormal, and slow.
+  for (int64_t spare = 1; place + spare < stride; ++spare) {
+    for (Quad* quad = first; quad != target; quad += stride) quad[spare] = Quad{};
+  }
+}
+
+void PackedRows::put(int64_t row, int64_t column, const float* values, int64_t count) const {
+  if (paired_) return put_as<Product<BFloat16>::Operand>(row, column, values, count);
+  put_as<float>(row, column, values, count);
+}
+
+}  // namespace hf_paged::HF_PAGED_ISA

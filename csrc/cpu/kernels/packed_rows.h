@@ -1,0 +1,40 @@
+// Activations, arranged for the matmul.
+//
+// A quad is 16 bytes of one row: four floats, or eight bfloat16 where the processor multiplies those directly. A vector
+// holds the same quad of kQuads rows, so that one quad of weights, repeated, multiplies them all. Rows come in tiles of
+// up to kTileVectors vectors, and a tile is stored in the order in which it is read: [quad][row].
+#pragma once
+
+#include "cpu/kernels/rows.h"
+
+namespace hf_paged::HF_PAGED_ISA {
+
+constexpr int kTileVectors = 3;
+constexpr int kTileRows = kTileVectors * kQuads;
+
+class PackedRows {
+ public:
+  PackedRows(Scratch&, int64_t num_rows, int64_t width, Dtype weight_dtype);
+
+  // The same memory, arranged for fewer rows.
+  PackedRows first(int64_t count) const;
+
+  // Stores columns [column, column + count) of a row. `column` is a multiple of 8, and so is `count` unless it ends the
+  // row. `values` has room for whole vectors.
+  void put(int64_t row, int64_t column, const float* values, int64_t count) const;
+
+  // `row` is the tile's first.
+  const Quad* tile(int64_t row) const { return data_ + row * num_quads; }
+  int tile_vectors(int64_t row) const { return min(kTileVectors, ceil_div(num_rows - row, kQuads)); }
+
+  int64_t num_rows, num_quads;
+
+ private:
+  template <class Operand>
+  void put_as(int64_t row, int64_t column, const float* values, int64_t count) const;
+
+  bool paired_;
+  Quad* data_;
+};
+
+}  // namespace hf_paged::HF_PAGED_ISA

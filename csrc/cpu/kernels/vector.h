@@ -1,0 +1,108 @@
+// The vocabulary that the kernels are written in. Each instruction set's header supplies:
+//
+//   kRegisters             the number of vector registers
+//   mul_add(a, b, sum)     a * b + sum
+//   max(a, b)              b if either is NaN
+//   all_at_most(a, b)      false if any lane is NaN
+//   add_neighbours(a, b)   {a0 + a1, a2 + a3, b0 + b1, b2 + b3} in every quad of lanes
+//   load, store            kLanes elements of any dtype, from and to float32
+//   repeat_quad(source)    four elements as float32, in every quad of lanes
+//   dot_pairs(a, b, sum)   with HF_PAGED_BF16_DOT: mul_add on lanes that each hold two bfloat16
+#pragma once
+
+#if HF_PAGED_LANES == 16
+#include "cpu/kernels/vector_avx512.h"
+#elif HF_PAGED_LANES == 8
+#include "cpu/kernels/vector_avx2.h"
+#else
+#include "cpu/kernels/vector_portable.h"
+#endif
+
+namespace hf_paged::HF_PAGED_ISA {
+
+constexpr int kQuads = kLanes / 4;
+constexpr float kInfinity = __builtin_inff();
+
+constexpr int64_t min(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t max(int64_t a, int64_t b) { return a > b ? a : b; }
+constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+// How weights or cached heads of type T are multiplied: `Operand` is the type that the other factor is kept in.
+template <class T>
+struct Product {
+  using Operand = float;
+  static constexpr bool kPaired = false;
+  static HF_PAGED_INLINE Floats accumulate(Floats a, Floats b, Floats sum) { return mul_add(a, b, sum); }
+};
+
+#ifdef HF_PAGED_BF16_DOT
+template <>
+struct Product<BFloat16> {
+  using Operand = BFloat16;
+  static constexpr bool kPaired = true;
+  static HF_PAGED_INLINE Floats accumulate(Floats a, Floats b, Floats sum) { return dot_pairs(a, b, sum); }
+};
+#endif
+
+// The first `count` lanes, which may be all of them. The others read as zero.
+template <class T>
+HF_PAGED_INLINE Floats load_some(const T* source, int64_t count) {
+  if (__builtin_expect(count >= kLanes, true)) return load(source);
+  T padded[kLanes] = {};
+  __builtin_memcpy(padded, source, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+HF_PAGED_INLINE void store_some(T* target, Floats values, int64_t count) {
+  if (__builtin_expect(count >= kLanes, true)) return store(target, values);
+  T padded[kLanes];
+  store(padded, values);
+  __builtin_memcpy(target, padded, count * sizeof(T));
+}
+
+// The first `count` lanes of `values`, then `filler`.
+HF_PAGED_INLINE Floats keep_first(Floats values, int64_t count, float filler) {
+  static constexpr float kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kLaneNumbers) < float(count) ? values : splat(filler);
+}
+
+template <class Combine>
+HF_PAGED_INLINE float reduce(Floats values, Combine combine) {
+  Quad quads[kQuads];
+  write(quads, values);
+  HF_PAGED_UNROLL for (int i = 1; i < kQuads; ++i) quads[0] = combine(quads[0], quads[i]);
+  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+}
+
+HF_PAGED_INLINE float sum_of(Floats values) {
+  return reduce(values, [](auto a, auto b) { return a + b; });
+}
+
+HF_PAGED_INLINE float max_of(Floats values) {
+  return reduce(values, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. Exactly 1 at 0, 0 below the normal floats, and NaN for NaN.
+HF_PAGED_INLINE Floats exp_nonpositive(Floats x) {
+  // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits; the 127 is the exponent's bias.
+  constexpr float kRounder = 0x1.8p23f + 127;
+  const Floats rounded = mul_add(x, splat(1.44269504f), splat(kRounder)), n = rounded - kRounder;
+  // ln(2) in two parts, the first short enough to multiply exactly.
+  const Floats r = mul_add(n, splat(-3.19461849e-5f), mul_add(n, splat(-0x1.62ep-1f), x));
+  constexpr float kTaylor[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+  Floats series = splat(1.f / 720);
+  HF_PAGED_UNROLL for (float coefficient : kTaylor) series = mul_add(series, r, splat(coefficient));
+  return x < -87.f ? Floats{} : series * Floats(Words(rounded) << 23);
+}
+
+HF_PAGED_INLINE Floats silu(Floats x) {
+  const Floats decay = exp_nonpositive(Floats(Words(x) | 0x80000000));
+  return (x < 0.f ? x * decay : x) / (decay + 1.f);
+}
+
+// Into the second-level cache. The address need not be valid.
+HF_PAGED_INLINE void prefetch(uintptr_t address) { __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2); }
+
+}  // namespace hf_paged::HF_PAGED_ISA

@@ -1,0 +1,42 @@
+// The primitives of vector.h for AVX2 with FMA and F16C.
+#pragma once
+
+#include <immintrin.h>
+
+#include "cpu/kernels/vector_types.h"
+
+namespace hf_paged::HF_PAGED_ISA {
+
+constexpr int kRegisters = 16;
+
+HF_PAGED_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+HF_PAGED_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+HF_PAGED_INLINE bool all_at_most(Floats a, Floats b) { return !_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLE_UQ)); }
+HF_PAGED_INLINE Floats add_neighbours(Floats a, Floats b) {
+  return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+}
+
+HF_PAGED_INLINE Floats load(const BFloat16* source) {
+  return Floats(Words(_mm256_cvtepu16_epi32(read<__m128i>(source))) << 16);
+}
+HF_PAGED_INLINE Floats load(const Float16* source) { return _mm256_cvtph_ps(read<__m128i>(source)); }
+
+HF_PAGED_INLINE void store(BFloat16* target, Floats values) {
+  const __m256i bits = __m256i(bfloat16_bits(values));
+  write(target, _mm_packus_epi32(_mm256_castsi256_si128(bits), _mm256_extracti128_si256(bits, 1)));
+}
+HF_PAGED_INLINE void store(Float16* target, Floats values) {
+  write(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+HF_PAGED_INLINE Floats repeat_quad(const float* source) {
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(source));
+}
+HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source) {
+  return Floats(_mm256_unpacklo_epi16(__m256i{}, _mm256_set1_epi64x(read<int64_t>(source))));
+}
+HF_PAGED_INLINE Floats repeat_quad(const Float16* source) {
+  return _mm256_cvtph_ps(_mm_set1_epi64x(read<int64_t>(source)));
+}
+
+}  // namespace hf_paged::HF_PAGED_ISA

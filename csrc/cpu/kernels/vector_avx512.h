@@ -1,0 +1,53 @@
+// The primitives of vector.h for AVX-512, with or without its BF16 instructions.
+#pragma once
+
+// GCC 12 warns about the deliberately undefined operands in its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "cpu/kernels/vector_types.h"
+
+namespace hf_paged::HF_PAGED_ISA {
+
+constexpr int kRegisters = 32;
+
+HF_PAGED_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+HF_PAGED_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+HF_PAGED_INLINE bool all_at_most(Floats a, Floats b) { return !_mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ); }
+HF_PAGED_INLINE Floats add_neighbours(Floats a, Floats b) {
+  return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
+}
+
+HF_PAGED_INLINE Floats load(const BFloat16* source) {
+  return Floats(Words(_mm512_cvtepu16_epi32(read<__m256i>(source))) << 16);
+}
+HF_PAGED_INLINE Floats load(const Float16* source) { return _mm512_cvtph_ps(read<__m256i>(source)); }
+
+#ifdef HF_PAGED_BF16_DOT
+HF_PAGED_INLINE Floats dot_pairs(Floats a, Floats b, Floats sum) {
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+}
+HF_PAGED_INLINE void store(BFloat16* target, Floats values) { write(target, _mm512_cvtneps_pbh(values)); }
+#else
+HF_PAGED_INLINE void store(BFloat16* target, Floats values) {
+  write(target, _mm512_cvtepi32_epi16(__m512i(bfloat16_bits(values))));
+}
+#endif
+HF_PAGED_INLINE void store(Float16* target, Floats values) {
+  write(target, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
+HF_PAGED_INLINE Floats repeat_quad(const float* source) { return _mm512_broadcast_f32x4(read<__m128>(source)); }
+HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source) {
+  return Floats(_mm512_unpacklo_epi16(__m512i{}, _mm512_set1_epi64(read<int64_t>(source))));
+}
+HF_PAGED_INLINE Floats repeat_quad(const Float16* source) {
+  return _mm512_cvtph_ps(_mm256_set1_epi64x(read<int64_t>(source)));
+}
+
+}  // namespace hf_paged::HF_PAGED_ISA

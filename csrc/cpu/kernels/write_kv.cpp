@@ -1,0 +1,70 @@
+#include "cpu/kernels/write_kv.h"
+
+#include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/pages.h"
+#include "cpu/team.h"
+
+namespace hf_paged::HF_PAGED_ISA {
+namespace {
+
+template <class T>
+void store_in_page(const float* key, const float* value, const Pages<T> pages, int64_t slot) {
+  T* const page = pages.keys_of_slot(slot);
+  const int token = slot & (pages.page_tokens - 1);
+  T rounded[kMaxHeadDim];
+
+  convert(key, rounded, pages.head_dim);
+  T* keys = page + pages.key_index(token);
+  HF_PAGED_UNROLL for (int i = 0; i < pages.head_dim; i += kDepth<T>) {
+    __builtin_memcpy(keys + i * pages.page_tokens, rounded + i, kDepth<T> * sizeof(T));
+  }
+
+  T* values = page + pages.values_offset + pages.value_index(token);
+  if (pages.value_depth == 1) return convert(value, values, pages.head_dim);
+  convert(value, rounded, pages.head_dim);
+  // An element at a time: another thread may be writing the other half of each lane.
+  HF_PAGED_UNROLL for (int i = 0; i < pages.head_dim; ++i) values[i * kDepth<T>] = rounded[i];
+}
+
+}  // namespace
+
+void rotate(float* head, int head_dim, Rope rope, int64_t token) {
+  if (!rope.cos) return;
+  const int half = head_dim / 2;
+  for (int i = 0; i < half; i += kLanes) {
+    const int count = half - i;
+    const Floats cos = load_some(rope.cos + token * half + i, count);
+    const Floats sin = load_some(rope.sin + token * half + i, count);
+    const Floats first = load_some(head + i, count), second = load_some(head + half + i, count);
+    store_some(head + i, first * cos - second * sin, count);
+    store_some(head + half + i, second * cos + first * sin, count);
+  }
+}
+
+void store_in_slot(const float* key, const float* value, const Cache& cache, int kv_head, int64_t slot) {
+  if (slot < 0) return;
+  with_type(cache.dtype, [&](auto type) { store_in_page(key, value, Pages<decltype(type)>(cache, kv_head), slot); });
+}
+
+void write_kv(Resources resources, Heads query, Heads key, Heads value, Heads rotated_query, int64_t num_tokens,
+              int num_heads, const int32_t* slots, Rope rope, const Cache& cache) {
+  const int head_dim = cache.head_dim;
+  run_team(threads_for(num_tokens * num_heads * head_dim * 4, resources.num_threads), [&](Worker& worker) {
+    worker.for_each(num_tokens, [&](int64_t token) {
+      float rotated[kMaxHeadDim], plain[kMaxHeadDim];
+      for (int head = 0; rope.cos && head < num_heads; ++head) {
+        widen(head_at(query, token, head), cache.dtype, rotated, head_dim);
+        rotate(rotated, head_dim, rope, token);
+        narrow(rotated, head_at(rotated_query, token, head), cache.dtype, head_dim);
+      }
+      for (int head = 0; head < cache.num_kv_heads; ++head) {
+        widen(head_at(key, token, head), cache.dtype, rotated, head_dim);
+        widen(head_at(value, token, head), cache.dtype, plain, head_dim);
+        rotate(rotated, head_dim, rope, token);
+        store_in_slot(rotated, plain, cache, head, slots[token]);
+      }
+    });
+  });
+}
+
+}  // namespace hf_paged::HF_PAGED_ISA

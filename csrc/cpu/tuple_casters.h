@@ -1,0 +1,54 @@
+// Lets Python pass each struct of operands.h as a tuple of its fields, with integers for pointers and dtypes.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+#include <type_traits>
+
+#include "cpu/operands.h"
+
+namespace pybind11::detail {
+
+template <class Struct, auto... kFields>
+struct tuple_of_fields_caster {
+  PYBIND11_TYPE_CASTER(Struct, const_name("tuple"));
+
+  bool load(handle source, bool) {
+    if (!PyTuple_Check(source.ptr()) || PyTuple_GET_SIZE(source.ptr()) != sizeof...(kFields)) return false;
+    Py_ssize_t index = 0;
+    (load_field(PyTuple_GET_ITEM(source.ptr(), index++), value.*kFields), ...);
+    return true;
+  }
+
+  template <class Field>
+  static void load_field(handle item, Field& field) {
+    if constexpr (std::is_pointer_v<Field> || std::is_enum_v<Field>) {
+      field = Field(item.cast<uintptr_t>());
+    } else {
+      field = item.cast<Field>();
+    }
+  }
+};
+
+#define HF_PAGED_FROM_TUPLE(Struct, ...) \
+  template <>                            \
+  struct type_caster<Struct> : tuple_of_fields_caster<Struct, __VA_ARGS__> {}
+
+using hf_paged::Cache, hf_paged::Heads, hf_paged::Layer, hf_paged::Linear, hf_paged::Norm, hf_paged::Rope,
+    hf_paged::Rows, hf_paged::TopK;
+
+HF_PAGED_FROM_TUPLE(Rows, &Rows::data, &Rows::dtype, &Rows::stride);
+HF_PAGED_FROM_TUPLE(Heads, &Heads::data, &Heads::dtype, &Heads::token_stride, &Heads::head_stride);
+HF_PAGED_FROM_TUPLE(Linear, &Linear::weight, &Linear::bias, &Linear::dtype, &Linear::out_features,
+                    &Linear::in_features);
+HF_PAGED_FROM_TUPLE(Norm, &Norm::weight, &Norm::bias, &Norm::dtype, &Norm::eps, &Norm::centered);
+HF_PAGED_FROM_TUPLE(Rope, &Rope::cos, &Rope::sin);
+HF_PAGED_FROM_TUPLE(Cache, &Cache::data, &Cache::dtype, &Cache::num_blocks, &Cache::num_kv_heads, &Cache::block_size,
+                    &Cache::head_dim);
+HF_PAGED_FROM_TUPLE(TopK, &TopK::values, &TopK::token_ids, &TopK::logsumexp, &TopK::k);
+HF_PAGED_FROM_TUPLE(Layer, &Layer::attention_norm, &Layer::query, &Layer::key, &Layer::value, &Layer::output,
+                    &Layer::mlp_norm, &Layer::gate, &Layer::up, &Layer::down, &Layer::scale, &Layer::norm_first);
+
+#undef HF_PAGED_FROM_TUPLE
+
+}  // namespace pybind11::detail

@@ -1,0 +1,186 @@
+"""Checks tensors and hands them to the kernels. What the kernels cannot read as it lies goes to torch."""
+
+import contextlib
+import importlib
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from hf_paged.ops import checks
+from hf_paged.ops.cpu import operands
+from hf_paged.ops.cpu.layer_stack import CpuLayerStack, can_stack
+from hf_paged.ops.interface import AttentionBatch, KVBlocks, LayerStack, LayerWeights, Linear, Norm, Ops, Rope, TopK
+
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def _load_native() -> ModuleType:
+    return importlib.import_module("hf_paged._cpu")
+
+
+def supported_isas() -> list[str]:
+    """The builds that this processor can run, best first. Empty if the native module is missing."""
+    try:
+        return [build.isa for build in _load_native().supported_builds()]
+    except ImportError:
+        return []
+
+
+class CpuOps(Ops):
+    """`isa` defaults to `HF_PAGED_CPU_ISA`, or else to the best build. `native` replaces the module, for tests."""
+
+    def __init__(self, isa: str | None = None, native: ModuleType | None = None) -> None:
+        self._native = native or _load_native()
+        builds = {build.isa: build for build in self._native.supported_builds()}
+        self.isa: str = isa or os.environ.get("HF_PAGED_CPU_ISA") or next(iter(builds))
+        if self.isa not in builds:
+            raise ValueError(f"no {self.isa!r} kernels run on this processor; choose from {', '.join(builds)}")
+        self._build = builds[self.isa]
+        self.name = f"cpu-{self.isa}"
+
+    def __reduce__(self) -> tuple[type["CpuOps"], tuple[str]]:
+        return type(self), (self.isa,)
+
+    def unsupported(self, dtype: torch.dtype, head_dim: int, block_size: int) -> str | None:
+        return checks.unsupported_cache(dtype, head_dim, block_size)
+
+    def empty_blocks(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A mapping of its own, which returns to the system when freed; in huge pages, as blocks are read at random."""
+        num_bytes = math.prod(shape) * dtype.itemsize
+        if device.type != "cpu" or not num_bytes:
+            return super().empty_blocks(shape, dtype, device)
+        try:
+            memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
+        except OSError as error:
+            raise MemoryError(f"no room for {num_bytes} bytes of cache") from error
+        if num_bytes >= _HUGE_PAGE_BYTES:
+            with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        return torch.frombuffer(memory, dtype=dtype).view(tuple(shape))
+
+    def write_kv(
+        self, query: Tensor, key: Tensor, value: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch,
+        rope: Rope | None,
+    ) -> Tensor:  # fmt: skip
+        cache = blocks.layers[layer]
+        checks.check_cache(cache, "cpu")
+        indices = operands.checked_batch(self._native, batch, cache.shape[3])
+        checks.check_query(query, cache, batch)
+        checks.check_key_value(key, value, cache, batch)
+        rope = rope and checks.checked_rope(rope, cache, batch)
+        rotated = query if rope is None else query.new_empty(query.shape)
+        tensors = _dense_heads(query), _dense_heads(key), _dense_heads(value), rotated
+        self._build.write_kv(
+            *map(operands.heads, tensors), query.shape[1], indices, operands.rope(rope), operands.cache(cache),
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return rotated
+
+    def attention(self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, scale: float) -> Tensor:
+        cache = blocks.layers[layer]
+        checks.check_cache(cache, "cpu")
+        indices = operands.checked_batch(self._native, batch, cache.shape[3])
+        checks.check_query(query, cache, batch)
+        query = _dense_heads(query)
+        output = query.new_empty(query.shape)
+        self._build.attention(
+            operands.heads(query), query.shape[1], indices, operands.cache(cache), scale, operands.rows(output),
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output
+
+    def copy_blocks(self, blocks: KVBlocks, pairs: Tensor) -> None:
+        layers = list(blocks.layers)
+        for layer in layers:
+            checks.check_cache(layer, "cpu")
+        pairs = pairs.contiguous()
+        checks.check_tensor("pairs", pairs, operands.CPU, torch.int32, (None, 2))
+        self._native.copy_blocks(list(map(operands.cache, layers)), operands.indices(pairs), torch.get_num_threads())
+
+    def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
+        if not _can_norm(hidden, norm):
+            return super().norm(hidden, norm)
+        return self._norm(hidden, operands.NO_ROWS, operands.NO_ROWS, norm)
+
+    def add_norm(self, hidden: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        if not (_can_norm(hidden, norm) and checks.is_alike(residual, hidden)):
+            return super().add_norm(hidden, residual, norm)
+        addend = checks.as_rows(residual, hidden.shape[-1])
+        total = addend.new_empty(addend.shape)
+        return self._norm(hidden, operands.rows(addend), operands.rows(total), norm), total.view(hidden.shape)
+
+    def silu_mul(self, gate: Tensor, up: Tensor) -> Tensor:
+        if not (checks.is_plain_activation(gate, "cpu") and checks.is_alike(up, gate)):
+            return super().silu_mul(gate, up)
+        gates, ups = checks.as_rows(gate, gate.shape[-1]), checks.as_rows(up, gate.shape[-1])
+        output = gates.new_empty(gates.shape)
+        self._build.silu_mul(
+            operands.rows(gates), operands.rows(ups), *gates.shape, operands.rows(output), torch.get_num_threads()
+        )
+        return output.view(gate.shape)
+
+    def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
+        if not _can_multiply(hidden, linear):
+            return super().linear(hidden, linear)
+        return self._multiply(hidden, linear, hidden.dtype)
+
+    def logits(self, hidden: Tensor, head: Linear) -> Tensor:
+        if not _can_multiply(hidden, head):
+            return super().logits(hidden, head)
+        return self._multiply(hidden, head, torch.float32)
+
+    def top_k(self, logits: Tensor, k: int, with_logsumexp: bool) -> TopK:
+        plain = checks.is_plain_activation(logits, "cpu") and logits.dtype == torch.float32 and logits.dim() == 2
+        if not (plain and 1 <= k <= logits.shape[1]):
+            return super().top_k(logits, k, with_logsumexp)
+        num_rows, width = logits.shape
+        logits = checks.as_rows(logits, width)
+        best = TopK(
+            logits.new_empty((num_rows, k)),
+            logits.new_empty((num_rows, k), dtype=torch.int64),
+            logits.new_empty(num_rows) if with_logsumexp else None,
+        )
+        outputs = (*map(operands.address, best), k)
+        self._build.top_k(operands.rows(logits), num_rows, width, outputs, torch.get_num_threads())
+        return best
+
+    def layer_stack(self, layers: Sequence[LayerWeights], head_dim: int) -> LayerStack | None:
+        return CpuLayerStack(self._native, self._build, layers, head_dim) if can_stack(layers, head_dim) else None
+
+    def _norm(self, hidden: Tensor, residual: tuple[int, ...], total: tuple[int, ...], norm: Norm) -> Tensor:
+        rows = checks.as_rows(hidden, hidden.shape[-1])
+        output = rows.new_empty(rows.shape)
+        self._build.norm(
+            operands.rows(rows), residual, *rows.shape, operands.norm(norm, rows.dtype), operands.rows(output), total,
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output.view(hidden.shape)
+
+    def _multiply(self, hidden: Tensor, linear: Linear, dtype: torch.dtype) -> Tensor:
+        rows = checks.as_rows(hidden, hidden.shape[-1])
+        output = rows.new_empty((rows.shape[0], linear.weight.shape[0]), dtype=dtype)
+        self._build.linear(
+            operands.rows(rows), rows.shape[0], operands.linear(linear), operands.rows(output), torch.get_num_threads()
+        )
+        return output.view(*hidden.shape[:-1], -1)
+
+
+def _dense_heads(heads: Tensor) -> Tensor:
+    return heads if heads.stride(2) == 1 else heads.contiguous()
+
+
+def _can_norm(hidden: Tensor, norm: Norm) -> bool:
+    return checks.is_plain_activation(hidden, "cpu") and checks.is_plain_norm(norm, hidden, hidden.shape[-1])
+
+
+def _can_multiply(hidden: Tensor, linear: Linear) -> bool:
+    return (
+        checks.is_plain_activation(hidden, "cpu")
+        and checks.is_plain_linear(linear, hidden, linear.weight.shape[0], hidden.shape[-1])
+        and not torch.is_autocast_enabled("cpu")  # Autocast chooses the dtype of torch's product.
+    )

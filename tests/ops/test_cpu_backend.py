@@ -1,0 +1,116 @@
+"""Choosing a build, and refusing bad input before any memory is touched."""
+
+import copy
+import dataclasses
+import sys
+
+import pytest
+import torch
+
+from hf_paged.ops.cpu import CpuOps, supported_isas
+from hf_paged.ops.interface import KVBlocks, Linear
+from tests.ops.paged_case import make_batch, randn
+
+
+def ints(*values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+@pytest.fixture
+def blocks():
+    return KVBlocks([torch.zeros(4, 2, 1, 16, 8)])
+
+
+def test_the_best_build_is_the_default_and_the_environment_overrides_it(monkeypatch):
+    monkeypatch.delenv("HF_PAGED_CPU_ISA", raising=False)
+    assert CpuOps().name == f"cpu-{supported_isas()[0]}"
+    monkeypatch.setenv("HF_PAGED_CPU_ISA", "portable")
+    assert CpuOps().name == "cpu-portable"
+
+
+def test_an_unknown_build_is_refused_with_the_choices():
+    with pytest.raises(ValueError, match=r"no 'mmx' kernels .* portable"):
+        CpuOps("mmx")
+
+
+def test_a_missing_module_is_an_import_error(monkeypatch):
+    monkeypatch.setitem(sys.modules, "hf_paged._cpu", None)
+    assert supported_isas() == []
+    with pytest.raises(ImportError):
+        CpuOps()
+
+
+def test_a_copy_keeps_its_build():
+    assert copy.deepcopy(CpuOps("portable")).name == "cpu-portable"
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"slots": ints(0, 64)}, "block 4 is outside a cache of 4"),
+        ({"slots": ints(0, -2)}, "slot -2 is negative"),
+        ({"slots": torch.tensor([0, 1])}, "slots must be torch.int32"),
+        ({"block_tables": ints(0, 4)}, "block 4 is outside"),
+        ({"block_tables": ints(-1, 1)}, "block -1 is negative"),
+        ({"table_starts": ints(1)}, "needs 2 blocks from entry 1"),
+        ({"table_starts": ints(-1)}, "from entry -1"),
+        ({"context_lens": ints(33)}, "needs 3 blocks"),
+        ({"context_lens": ints(2**31 - 1)}, "needs 134217728 blocks"),
+        ({"context_lens": ints(1)}, "has 2 tokens but a context of 1"),
+        ({"context_lens": ints(-5)}, "a context of -5"),
+        ({"query_starts": ints(0, 3)}, "query_starts must rise"),
+        ({"query_starts": ints(1, 2)}, "query_starts must rise"),
+        ({"query_starts": ints(0, 5, 2), "context_lens": ints(9, 9), "table_starts": ints(0, 0)}, "must rise"),
+    ],
+)
+def test_bad_indices_are_refused(blocks, change, message):
+    batch, heads = dataclasses.replace(make_batch([([0, 1], 16, 18)], 16), **change), randn(2, 1, 8)
+    with pytest.raises(ValueError, match=message):
+        CpuOps().write_kv(heads, heads, heads, blocks, 0, batch, None)
+    with pytest.raises(ValueError, match=message):
+        CpuOps().attention(heads, blocks, 0, batch, 1.0)
+    assert not blocks.layers[0].any()
+
+
+def test_a_planned_batch_is_checked_against_each_cache_and_query(blocks):
+    ops, batch, heads = CpuOps(), make_batch([([3], 0, 2)], 16), randn(2, 1, 8)
+    ops.attention(heads, blocks, 0, batch, 1.0)
+    with pytest.raises(ValueError, match="block 3 is outside a cache of 3"):
+        ops.attention(heads, KVBlocks([blocks.layers[0][:3]]), 0, batch, 1.0)
+    with pytest.raises(ValueError, match="needs 2 blocks"):
+        ops.attention(heads, KVBlocks([torch.zeros(4, 2, 1, 1, 8)]), 0, batch, 1.0)
+    with pytest.raises(ValueError, match="has changed"):
+        ops.attention(heads[:1], blocks, 0, dataclasses.replace(batch, slots=batch.slots[:1]), 1.0)
+
+
+@pytest.mark.parametrize("heads", [randn(3, 1, 8), randn(2, 1, 16), randn(2, 1, 8).half(), randn(2, 1, 8).to("meta")])
+def test_heads_that_do_not_match_are_refused(blocks, heads):
+    good, batch = randn(2, 1, 8), make_batch([([0], 0, 2)], 16)
+    for inputs in ((heads, good, good), (good, heads, good), (good, good, heads)):
+        with pytest.raises(ValueError, match="must"):
+            CpuOps().write_kv(*inputs, blocks, 0, batch, None)
+
+
+@pytest.mark.parametrize("pairs", [[(0, 4)], [(-1, 1)], [(0, 1), (1, 2)], [(0, 2), (1, 2)]])
+def test_bad_copies_are_refused(blocks, pairs):
+    blocks.layers[0][0] = 1
+    with pytest.raises(ValueError, match=r"is outside|is a target"):
+        CpuOps().copy_blocks(blocks, ints((0, 3), *pairs))
+    assert not blocks.layers[0][1:].any()
+
+
+def test_an_empty_batch_gives_an_empty_result(blocks):
+    batch = make_batch([([0], 0, 1)], 16)
+    batch = dataclasses.replace(batch, slots=ints(), query_starts=ints(0, 0))
+    heads = randn(0, 1, 8)
+    query = CpuOps().write_kv(heads, heads, heads, blocks, 0, batch, None)
+    assert CpuOps().attention(query, blocks, 0, batch, 1.0).shape == heads.shape
+
+
+def test_torch_takes_gradients_autocast_and_mismatched_weights():
+    ops, hidden, linear = CpuOps(), randn(2, 8), Linear(randn(4, 8), None)
+    assert ops.linear(hidden.clone().requires_grad_(), linear).requires_grad
+    with torch.autocast("cpu", torch.bfloat16):
+        assert ops.linear(hidden, linear).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        ops.linear(randn(2, 7), linear)
