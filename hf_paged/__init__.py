@@ -1,0 +1,48 @@
+"""PagedAttention as a plugin for Hugging Face transformers."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import AutoTokenizer
+
+    from hf_paged.cache.kv_cache import PagedKVCache
+    from hf_paged.engine.config import PagedConfig
+    from hf_paged.engine.request import Request, Result
+    from hf_paged.patching.patch import AutoModelForCausalLM, patch, unpatch
+    from hf_paged.patching.pipelines import pipeline
+
+__all__ = [
+    "AutoModelForCausalLM",
+    "AutoTokenizer",
+    "PagedConfig",
+    "PagedKVCache",
+    "Request",
+    "Result",
+    "patch",
+    "pipeline",
+    "unpatch",
+]
+
+# Imported on first use, so that `hf-paged --help` does not wait for torch.
+_HOMES = {
+    "AutoModelForCausalLM": "hf_paged.patching.patch",
+    "AutoTokenizer": "transformers",
+    "PagedConfig": "hf_paged.engine.config",
+    "PagedKVCache": "hf_paged.cache.kv_cache",
+    "Request": "hf_paged.engine.request",
+    "Result": "hf_paged.engine.request",
+    "patch": "hf_paged.patching.patch",
+    "pipeline": "hf_paged.patching.pipelines",
+    "unpatch": "hf_paged.patching.patch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'hf_paged' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

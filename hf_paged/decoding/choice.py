@@ -120,7 +120,14 @@ class _Draws:
         self.has_top_p = any(warp.top_p < 1 for warp in warps)
         self.has_min_p = any(warp.min_p for warp in warps)
         table = [
-            (row, warp.temperature, min(warp.top_k or vocab_size, vocab_size), warp.top_p, warp.min_p, asks[row].uniform)
+            (
+                row,
+                warp.temperature,
+                min(warp.top_k or vocab_size, vocab_size),
+                warp.top_p,
+                warp.min_p,
+                asks[row].uniform,
+            )
             for row, warp in zip(rows, warps, strict=True)
         ]
         precise = torch.float32 if logits.is_mps else torch.float64

@@ -89,7 +89,9 @@ class Decoder(ABC):
         del kept[self.num_steps :]  # A step that ran out of memory is asked again.
         kept.append(tensor.clone())
 
-    def _finish_reasons(self, token_ids: list[int], histories: Callable[[], list[list[int]]]) -> list[FinishReason | None]:
+    def _finish_reasons(
+        self, token_ids: list[int], histories: Callable[[], list[list[int]]]
+    ) -> list[FinishReason | None]:
         """Why each of the rows that just got `token_ids` ends, if it does."""
         settings = self.settings
         at_limit: FinishReason | None = "length" if self.num_steps >= settings.max_new_tokens else None

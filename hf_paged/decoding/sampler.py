@@ -18,7 +18,9 @@ class Sampler(Decoder):
         self.outputs = [Row() for _ in self.sources]
         self._on_step = on_step
         self._live = list(range(len(self.outputs)))
-        self._streams = [prompt.index * self.rows_per_prompt + n for prompt in prompts for n in range(self.rows_per_prompt)]
+        self._streams = [
+            prompt.index * self.rows_per_prompt + n for prompt in prompts for n in range(self.rows_per_prompt)
+        ]
         shaping = settings.shaping
         self._asks = [
             Ask(

@@ -43,6 +43,11 @@ class PagedConfig:
                 raise ValueError("cache_memory and num_blocks both size the cache; give only one")
             cache_bytes(self.cache_memory, free_bytes=0)
 
+    @property
+    def _is_sized(self) -> bool:
+        """Whether the user chose the pool's cap."""
+        return self.num_blocks is not None or self.cache_memory is not None
+
 
 def cache_bytes(cache_memory: str | float, free_bytes: int) -> int:
     if isinstance(cache_memory, str):
@@ -54,8 +59,3 @@ def cache_bytes(cache_memory: str | float, free_bytes: int) -> int:
     raise ValueError(
         f"cache_memory must be a size such as '2GiB' or a fraction of free memory such as 0.5, not {cache_memory!r}"
     )
-
-
-def is_sized(config: PagedConfig) -> bool:
-    """Whether the user chose the pool's cap."""
-    return config.num_blocks is not None or config.cache_memory is not None

@@ -83,7 +83,12 @@ class CudaRecorder:
         graph, current = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._device)
         self._stream.wait_stream(current)
         # Capture updates the random generator's state tensors, which must not become inference tensors.
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream), torch.inference_mode(False), torch.no_grad():
+        with (
+            torch.cuda.device(self._device),
+            torch.cuda.stream(self._stream),
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):
             try:
                 forward()  # Libraries set themselves up on first use, which cannot be captured.
                 with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):

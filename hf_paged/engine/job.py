@@ -83,8 +83,12 @@ def _check_prompt(prompt: Prompt, max_new_tokens: int, model: BoundModel) -> Non
                 f"token id {token_id} is outside the vocabulary of {model.vocab_size} (0 to {model.vocab_size - 1}); "
                 "use the model's own tokenizer"
             )
-    if prompt.embeddings is not None and prompt.embeddings.shape[1] != (width := model.family.embedding.weight.shape[1]):
-        raise ValueError(f"inputs_embeds has {prompt.embeddings.shape[1]} features, but the model's embeddings have {width}")
+    if prompt.embeddings is not None and prompt.embeddings.shape[1] != (
+        width := model.family.embedding.weight.shape[1]
+    ):
+        raise ValueError(
+            f"inputs_embeds has {prompt.embeddings.shape[1]} features, but the model's embeddings have {width}"
+        )
     max_positions = model.family.max_positions
     if max_positions is not None and len(prompt) + max_new_tokens - 1 > max_positions:  # The last token is never fed.
         raise ValueError(

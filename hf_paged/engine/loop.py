@@ -49,7 +49,9 @@ class Loop:
             model, config = BoundModel(family), self.config
             layout = model.cache_layout(config.block_size)
             if self.runner is None or self.runner.cache.layout != layout:
-                shape = HeadShape(layout.dtype, layout.num_heads, layout.num_kv_heads, layout.head_dim, layout.block_size)
+                shape = HeadShape(
+                    layout.dtype, layout.num_heads, layout.num_kv_heads, layout.head_dim, layout.block_size
+                )
                 self.runner = Runner(layout, select_ops(config.backend, set(layout.devices), shape))
             if (batch := self.batch) and batch.runner is self.runner:
                 limits = batch.scheduler.limits

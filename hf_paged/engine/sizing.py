@@ -8,7 +8,7 @@ import psutil
 import torch
 
 from hf_paged.cache.kv_cache import CacheLayout
-from hf_paged.engine.config import PagedConfig, cache_bytes, is_sized
+from hf_paged.engine.config import PagedConfig, cache_bytes
 from hf_paged.engine.plan import Limits
 
 _HOST_SHARE = 0.5
@@ -44,9 +44,15 @@ def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int) -> Li
         swap_blocks = min(_SWAP_BYTES, free_host_bytes() // 4) // layout.block_bytes
     else:
         swap_blocks = config.swap_blocks
-    retained = num_blocks if is_sized(config) else _RETAINED_BYTES[config.frozen_weights] // layout.block_bytes
+    retained = num_blocks if config._is_sized else _RETAINED_BYTES[config.frozen_weights] // layout.block_bytes
     return Limits(
-        layout.block_size, num_blocks, max_batch_tokens, config.max_sequences, swap_blocks, config.prefix_caching, retained
+        layout.block_size,
+        num_blocks,
+        max_batch_tokens,
+        config.max_sequences,
+        swap_blocks,
+        config.prefix_caching,
+        retained,
     )
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from hf_paged.cache.kv_cache import CacheLayout
 from hf_paged.models.family import Family
-from hf_paged.models.inspection import is_plain, plain_linear
+from hf_paged.models.inspection import has_stock_code, is_plain, plain_linear
 from hf_paged.models.step import PagedStep, PlainModules, StepInputs
 from hf_paged.ops.interface import DTYPES, KVBlocks, LayerStack, LayerWeights, Ops
 
@@ -28,7 +28,7 @@ class BoundModel:
     def __init__(self, family: Family) -> None:
         self.family = family
         self._modules = list(family.model.modules())
-        if obstacle := family.patch_layers() or family.unsupported() or _module_obstacle(family.model, self._modules):
+        if obstacle := family.patch_layers() or family.unsupported() or _module_obstacle(family, self._modules):
             raise Unsupported(obstacle)
         self.device = _execution_device(family.embedding)
         self.vocab_size: int = family.embedding.weight.shape[0]
@@ -50,7 +50,9 @@ class BoundModel:
         dtypes = getattr(family.layers[0].self_attn.k_proj, "weight", None), family.embedding.weight
         dtype = next((x.dtype for x in dtypes if isinstance(x, Tensor) and x.dtype in DTYPES), dtypes[1].dtype)
         dtype = self.autocast.get(self._layer_devices[0].type, dtype)
-        return CacheLayout(self._layer_devices, dtype, family.num_heads, family.num_kv_heads, family.head_dim, block_size)
+        return CacheLayout(
+            self._layer_devices, dtype, family.num_heads, family.num_kv_heads, family.head_dim, block_size
+        )
 
     def fingerprint(self) -> bytes:
         """Changes with the adapter in use, and with most changes to the weights."""
@@ -93,6 +95,7 @@ class BoundModel:
             tokens = {"inputs_embeds": self._embed(inputs)}
         else:
             tokens = {"input_ids": inputs.token_ids[None].long()}
+        step = PagedStep(ops, cache, inputs.batch, self._plain)
         outputs = self.family.model(
             **tokens,
             position_ids=inputs.positions[None].long(),
@@ -101,8 +104,10 @@ class BoundModel:
             logits_to_keep=inputs.logit_rows.long(),
             use_cache=False,
             return_dict=True,
-            paged_step=PagedStep(ops, cache, inputs.batch, self._plain),
+            paged_step=step,
         )
+        if step.num_layers_done != len(self.family.layers):
+            raise RuntimeError("a wrapper or hook on the model drops the argument `paged_step`; pass it on, or unpatch")
         return outputs.logits[0].to(torch.float32, copy=True)
 
     def hidden_states(self, ops: Ops, cache: KVBlocks, inputs: StepInputs) -> Tensor:
@@ -135,7 +140,9 @@ class BoundModel:
         family, prefix = self.family, self.family.prefix
         if self.autocast or not self._skips_trunk or set(self._layer_devices) != {self.device}:
             return None
-        if not all(is_plain(x, f"{prefix}DecoderLayer") and is_plain(x.self_attn, f"{prefix}Attention") for x in family.layers):
+        if not all(
+            is_plain(x, f"{prefix}DecoderLayer") and is_plain(x.self_attn, f"{prefix}Attention") for x in family.layers
+        ):
             return None
         try:
             layers = tuple(family.layer_weights(layer, self._plain) for layer in family.layers)
@@ -160,9 +167,14 @@ def _execution_device(module: nn.Module) -> torch.device:
     return device
 
 
-def _module_obstacle(model: nn.Module, modules: list[nn.Module]) -> str | None:
-    if hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable"):
+def _module_obstacle(family: Family, modules: list[nn.Module]) -> str | None:
+    model = family.model
+    if hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable") or model._compiled_call_impl:
         return "the model's forward is compiled"
+    if not has_stock_code(model, f"{family.prefix}ForCausalLM") or not has_stock_code(
+        model.model, f"{family.prefix}Model"
+    ):
+        return "the model's class has its own forward"
     for module in modules:
         if module.training and isinstance(module, nn.Dropout) and module.p:
             return "dropout is live; call model.eval()"

@@ -11,7 +11,9 @@ from hf_paged.ops.interface import LayerWeights, Norm, Rope
 
 
 class PagedLlamaAttention:
-    def forward(self: Any, hidden_states: Tensor, *args: Any, paged_step: PagedStep | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self: Any, hidden_states: Tensor, *args: Any, paged_step: PagedStep | None = None, **kwargs: Any
+    ) -> Any:
         if (step := paged_step) is None:
             return super().forward(hidden_states, *args, **kwargs)  # type: ignore[misc]
         if step.rope is None:  # The stock trunk has computed it.
@@ -22,7 +24,9 @@ class PagedLlamaAttention:
 
 
 class PagedLlamaLayer:
-    def forward(self: Any, hidden_states: Tensor, *args: Any, paged_step: PagedStep | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self: Any, hidden_states: Tensor, *args: Any, paged_step: PagedStep | None = None, **kwargs: Any
+    ) -> Any:
         if (step := paged_step) is None:
             return super().forward(hidden_states, *args, **kwargs)  # type: ignore[misc]
         normed = step.norm(self.input_layernorm, hidden_states)

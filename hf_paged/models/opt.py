@@ -11,7 +11,9 @@ from hf_paged.ops.interface import LayerWeights, Norm
 
 
 class PagedOPTAttention:
-    def forward(self: Any, hidden_states: Tensor, *args: Any, paged_step: PagedStep | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self: Any, hidden_states: Tensor, *args: Any, paged_step: PagedStep | None = None, **kwargs: Any
+    ) -> Any:
         if (step := paged_step) is None:
             return super().forward(hidden_states, *args, **kwargs)  # type: ignore[misc]
         query, key, value = (step.linear(part, hidden_states) for part in (self.q_proj, self.k_proj, self.v_proj))
@@ -19,7 +21,9 @@ class PagedOPTAttention:
 
 
 class PagedOPTLayer:
-    def forward(self: Any, hidden_states: Tensor, *args: Any, paged_step: PagedStep | None = None, **kwargs: Any) -> Any:
+    def forward(
+        self: Any, hidden_states: Tensor, *args: Any, paged_step: PagedStep | None = None, **kwargs: Any
+    ) -> Any:
         if (step := paged_step) is None:
             return super().forward(hidden_states, *args, **kwargs)  # type: ignore[misc]
 

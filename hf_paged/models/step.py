@@ -35,14 +35,14 @@ class PagedStep:
         self.plain = plain
         self.rope: Rope | None = None
         self._cache = cache
-        self._next_layer = 0
+        self.num_layers_done = 0
         self._batch = batch
         self._per_device: dict[torch.device, tuple[AttentionBatch, Rope | None]] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, head_dim: int, scale: float) -> Tensor:
         """Store the next layer's keys and values, and attend over its cache."""
-        layer, blocks = self._next_layer, self._cache.layers[self._next_layer]
-        self._next_layer += 1
+        layer, blocks = self.num_layers_done, self._cache.layers[self.num_layers_done]
+        self.num_layers_done += 1
         batch, rope = self._metadata_on(blocks.device)
         num_tokens = len(batch.slots)
         heads = (x.to(blocks.device, blocks.dtype).reshape(num_tokens, -1, head_dim) for x in (query, key, value))

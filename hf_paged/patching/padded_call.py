@@ -1,0 +1,155 @@
+"""One `generate()` call on the engine: from its padded inputs to jobs, and from those to stock's outputs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
+
+from hf_paged.decoding.decoder import Prompt
+from hf_paged.engine.job import Job, TooLarge
+from hf_paged.engine.loop import Loop
+from hf_paged.models.bound import Unsupported
+from hf_paged.patching.batch_view import BatchView
+from hf_paged.patching.recipe import Recipe
+
+_CACHE_ARGUMENTS = ("cache", "past_key_values")
+_HONOURED_ARGUMENTS = {
+    *_CACHE_ARGUMENTS,
+    *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "streamer", "tokenizer"),
+    "inputs_tensor",
+}
+
+
+class PaddedCall:
+    """Raises `Unsupported` before any work if stock must take the call."""
+
+    def __init__(self, loop: Loop, recipe: Recipe, input_ids: Tensor, arguments: dict[str, Any]) -> None:
+        _check_arguments(arguments)
+        self._loop = loop
+        self._recipe = recipe
+        self._input_ids = input_ids
+        self._streamer = arguments.get("streamer")
+        config, stopping = recipe.config, recipe.stopping
+        pad = config._pad_token_tensor
+        self._pad_id = int(pad.flatten()[0]) if stopping.pads_finished_rows and pad is not None else None
+        self.is_lockstep = bool(
+            self._streamer is not None
+            or recipe.processing.prepared.callers
+            or stopping.has_custom
+            or (stopping.called and self._pad_id is None)
+        )
+
+        repeats = max(config.num_beams, config.num_return_sequences)
+        prompts, prompt_ids = _unpad(input_ids, arguments, repeats), input_ids[::repeats]
+        if self.is_lockstep:
+            views = [BatchView(prompts, prompt_ids)]
+        else:
+            views = [BatchView([prompt], prompt_ids[row : row + 1]) for row, prompt in enumerate(prompts)]
+        random_state, seed = torch.get_rng_state(), recipe.draw_seed()
+        try:
+            self._jobs = [self._job(view, seed) for view in views]
+        except Unsupported:
+            torch.set_rng_state(random_state)  # Stock is to sample as if we had not been here.
+            raise
+
+    def start(self) -> None:
+        self._loop.submit(self._recipe.call, self._jobs)
+
+    def abort(self) -> None:
+        self._loop.abort(self._jobs)
+
+    def wait(self) -> Any:
+        for job in self._jobs:
+            self._loop.run_until(lambda: job.is_done)  # noqa: B023
+            if job.error:
+                raise job.error
+        if self._streamer is not None:
+            self._streamer.end()
+        return self._outputs()
+
+    def _job(self, view: BatchView, seed: int | None) -> Job:
+        on_step = (
+            None if self._streamer is None else lambda tokens: self._streamer.put(torch.tensor(tokens, device="cpu"))
+        )
+        try:
+            return self._recipe.job(view, seed, self._pad_id, on_step=on_step)
+        except TooLarge:
+            if self.is_lockstep:
+                raise Unsupported("a streamer or a caller's processors or criteria need all rows in the pool at once, "
+                                  "and they might not fit") from None  # fmt: skip
+            if self._is_only_generous(view):
+                raise Unsupported("at its full length a row would not fit the free memory") from None
+            raise
+
+    def _is_only_generous(self, view: BatchView) -> bool:
+        """Programs often allow the model's whole context and count on an EOS. Unless the user capped the pool, they
+        must go on working."""
+        context = self._recipe.call.model.family.model.config.max_position_embeddings
+        return not self._loop.config._is_sized and len(view.prompts[0]) + self._recipe.max_new_tokens <= context
+
+    def _outputs(self) -> Any:
+        config, eos_ids = self._recipe.config, self._recipe.eos_ids
+        rows = [row for job in self._jobs for row in job.decoder.outputs]
+        prompt_rows, fill = self._input_ids, self._pad_id or 0
+        if is_beams := config.num_beams > 1:
+            prompt_rows = prompt_rows[:: config.num_beams].repeat_interleave(config.num_return_sequences, dim=0)
+            fill = (self._pad_id or eos_ids[0]) if eos_ids else -1
+        sequences = torch.cat((prompt_rows, self._table([row.token_ids for row in rows], fill)), dim=1)
+        if not config.return_dict_in_generate:
+            return sequences
+        scores = self._by_step([job.decoder.scores for job in self._jobs])
+        logits = self._by_step([job.decoder.logits for job in self._jobs])
+        if not is_beams:
+            return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
+        totals = sequences.new_tensor([row.score for row in rows], dtype=torch.float32)
+        return GenerateBeamDecoderOnlyOutput(
+            sequences=sequences,
+            sequences_scores=totals if config.output_scores else None,
+            scores=scores,
+            logits=logits,
+            beam_indices=self._table([row.beam_indices for row in rows], -1).int(),
+        )
+
+    def _table(self, rows: list[list[int]], fill: int) -> Tensor:
+        width = max(map(len, rows))
+        return torch.tensor([row + [fill] * (width - len(row)) for row in rows], device=self._input_ids.device)
+
+    def _by_step(self, per_job: list[list[Tensor]]) -> tuple[Tensor, ...] | None:
+        """Join the jobs' rows, with zeros for those that had finished. The parts are let go as they are used."""
+        if not per_job[0]:
+            return None
+        zeros, steps = torch.zeros_like(per_job[0][0]), []
+        while any(per_job):
+            steps.append(torch.cat([kept.pop(0) if kept else zeros for kept in per_job]).to(self._input_ids.device))
+        return tuple(steps)
+
+
+def _check_arguments(arguments: dict[str, Any]) -> None:
+    for name, value in arguments.items():
+        if name in _CACHE_ARGUMENTS and getattr(value, "_is_user_defined", False):
+            raise Unsupported(f"the caller's own cache (`{name}`) must be filled in place")
+        if name not in _HONOURED_ARGUMENTS and value is not None and value is not False:
+            raise Unsupported(f"the engine does not take `{name}`")
+
+
+def _unpad(input_ids: Tensor, arguments: dict[str, Any], repeats: int) -> list[Prompt]:
+    """Stock has repeated each row for its beams or samples."""
+    embeddings, mask, positions = (arguments.get(name) for name in ("inputs_embeds", "attention_mask", "position_ids"))
+    shape = (input_ids if embeddings is None else embeddings).shape[:2]
+    if mask is not None and mask.shape != shape:
+        raise Unsupported("attention_mask does not have the shape of the inputs")
+    mask = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
+    if empty := (~mask.any(dim=1)).nonzero().flatten().tolist():
+        raise ValueError(f"the prompt in row {empty[0] // repeats} is empty (0 unmasked tokens); give at least 1")
+    if not mask[:, -1].all():
+        raise Unsupported("the batch is padded on the right; set tokenizer.padding_side = 'left'")
+    if positions is not None and (
+        positions.shape not in (shape, (1, shape[1])) or ((positions.cpu() != mask.cumsum(1) - 1) & mask).any()
+    ):
+        raise Unsupported("position_ids do not count the tokens from 0")
+    prompts = []
+    for index, (ids, kept) in enumerate(zip(input_ids[::repeats].cpu(), mask[::repeats], strict=True)):
+        given = None if embeddings is None else embeddings[index * repeats][kept]
+        prompts.append(Prompt((ids[kept] if ids.shape == kept.shape else ids).tolist(), given, index))
+    return prompts

@@ -1,0 +1,85 @@
+"""Switching a model instance between stock and paged."""
+
+import warnings
+from typing import Any, TypeVar
+
+import transformers
+from torch import nn
+
+from hf_paged.engine.config import PagedConfig
+from hf_paged.engine.loop import Loop
+from hf_paged.models import FAMILIES, family_of
+from hf_paged.models.subclassing import add_mixin, remove_mixin
+from hf_paged.patching.generation import PagedGeneration
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
+    """Make this instance's `generate()` paged, and give it an `engine`. Patching again only applies a new config."""
+    if paged_config is not None and not isinstance(paged_config, PagedConfig):
+        raise TypeError(f"paged_config must be an hf_paged.PagedConfig, not {type(paged_config).__name__}")
+    inner = _unwrap(model)
+    if (family := family_of(inner)) is None:
+        raise ValueError(_not_served(inner))
+    loop = vars(inner).get("_paged_loop")
+    if loop is None or paged_config not in (None, loop.config):
+        if loop:
+            loop.close()
+        inner._paged_loop = Loop(paged_config or PagedConfig())
+    add_mixin(inner, PagedGeneration)
+    family.patch_layers()
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Make it stock again, and free the pool. Requests that are still running fail."""
+    inner = _unwrap(model)
+    if loop := vars(inner).get("_paged_loop"):
+        loop.close()
+        del inner._paged_loop
+        for module in inner.modules():
+            remove_mixin(module)
+    return model
+
+
+def patch_if_served(model: Any, paged_config: PagedConfig | None) -> bool:
+    if family_of(_unwrap(model)) is None:
+        warnings.warn(f"{_not_served(model)}; it stays stock", stacklevel=3)
+        return False
+    patch(model, paged_config)
+    return True
+
+
+class AutoModelForCausalLM(transformers.AutoModelForCausalLM):
+    """transformers' class, whose models come patched."""
+
+    @classmethod
+    def from_pretrained(
+        cls, *args: Any, paged_config: PagedConfig | None = None, tp_size: int = 1, **stock: Any
+    ) -> Any:
+        if tp_size != 1:
+            raise ValueError(
+                f"tp_size={tp_size!r}: this version runs a model in one process; use device_map to spread it"
+            )
+        loaded = super().from_pretrained(*args, **stock)
+        patch_if_served(loaded[0] if stock.get("output_loading_info") else loaded, paged_config)
+        return loaded
+
+    @classmethod
+    def from_config(cls, config: Any, *, paged_config: PagedConfig | None = None, **stock: Any) -> Any:
+        model = super().from_config(config, **stock)
+        patch_if_served(model, paged_config)
+        return model
+
+
+def _unwrap(model: Any) -> Any:
+    """The transformers model inside the wrappers of PEFT and `torch.compile`."""
+    if "_orig_mod" in getattr(model, "_modules", ()):
+        return _unwrap(model._orig_mod)
+    return _unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+
+
+def _not_served(model: Any) -> str:
+    served = " and ".join(f"{family.prefix}ForCausalLM" for family in FAMILIES)
+    return f"hf_paged serves {served}, not {type(model).__name__}"

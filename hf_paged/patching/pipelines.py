@@ -1,0 +1,121 @@
+"""The text-generation pipeline, with its inputs in one continuous batch."""
+
+import warnings
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sized
+from contextlib import closing
+from copy import copy
+from typing import Any
+
+import transformers
+
+from hf_paged.engine.config import PagedConfig
+from hf_paged.patching.generation import Deferral, Deferred, deferral
+from hf_paged.patching.padded_call import PaddedCall
+from hf_paged.patching.patch import patch_if_served
+
+# These see the rows of each `generate()` call, so they get the batches that stock would give them.
+_LOCKSTEP_ARGUMENTS = ("streamer", "logits_processor", "stopping_criteria")
+
+
+def pipeline(
+    task: str | None = None, model: Any = None, *, paged_config: PagedConfig | None = None, **stock: Any
+) -> Any:
+    """`transformers.pipeline`, with its model patched. Any task but text generation stays stock, with a warning."""
+    pipe = transformers.pipeline(task, model, **stock)
+    if type(pipe) is not transformers.TextGenerationPipeline:
+        warnings.warn(f"hf_paged serves text generation, not {type(pipe).__name__}; it stays stock", stacklevel=2)
+    elif patch_if_served(pipe.model, paged_config):
+        pipe.__class__ = TextGenerationPipeline
+    return pipe
+
+
+class TextGenerationPipeline(transformers.TextGenerationPipeline):
+    """Stock's `forward` runs twice for an input: as far as `generate()` to queue it, then with its outputs."""
+
+    def get_iterator(
+        self,
+        inputs: Any,
+        num_workers: int,
+        batch_size: int,
+        preprocess_params: dict[str, Any],
+        forward_params: dict[str, Any],
+        postprocess_params: dict[str, Any],
+    ) -> Any:
+        params = preprocess_params, forward_params, postprocess_params
+        if not hasattr(self.model, "engine") or any(forward_params.get(name) for name in _LOCKSTEP_ARGUMENTS):
+            return super().get_iterator(inputs, num_workers, batch_size, *params)
+        if isinstance(inputs, Sized):
+            return _SizedResults(self, inputs, params)
+        return self._results(inputs, *params)
+
+    def _results(
+        self, inputs: Iterable[Any], preprocess: dict[str, Any], forward: dict[str, Any], postprocess: dict[str, Any]
+    ) -> Generator[Any, None, None]:
+        state, window = Deferral(), 2 * self.model.engine.config.max_sequences
+        pending: deque[tuple[Any, Any]] = deque()
+        queue = self._queue(inputs, state, preprocess, forward)
+        try:
+            with closing(queue):
+                while True:
+                    # What did not go to the engine is done already, and reading on would only hold it back.
+                    while len(pending) < window and (not pending or isinstance(pending[0][1], PaddedCall)):
+                        if (entry := next(queue, None)) is None:
+                            break
+                        pending.append(entry)
+                    if not pending:
+                        return
+                    model_inputs, outcome = pending[0]
+                    if isinstance(outcome, Exception):
+                        raise outcome
+                    if isinstance(outcome, PaddedCall):
+                        outcome = self._forward_under(Deferral(outputs=outcome.wait()), model_inputs, forward)
+                    pending.popleft()
+                    yield self.postprocess(outcome, **postprocess)
+        finally:
+            for _, outcome in pending:
+                if isinstance(outcome, PaddedCall):
+                    outcome.abort()
+
+    def _queue(
+        self, inputs: Iterable[Any], state: Deferral, preprocess: dict[str, Any], forward: dict[str, Any]
+    ) -> Generator[tuple[Any, Any], None, None]:
+        """Each input with its running call, its finished outputs, or the error to raise when its turn comes."""
+        try:
+            for item in inputs:
+                model_inputs = self.preprocess(item, **preprocess)
+                try:
+                    outcome = self._forward_under(state, model_inputs, forward)
+                except Deferred as deferred:
+                    outcome = deferred.padded_call
+                    outcome.start()
+                yield model_inputs, outcome
+        except Exception as error:
+            yield None, error
+
+    def _forward_under(self, state: Deferral, model_inputs: Any, forward: dict[str, Any]) -> Any:
+        token = deferral.set(state)
+        try:
+            return self.forward(copy(model_inputs), **forward)
+        finally:
+            deferral.reset(token)
+
+
+class _SizedResults:
+    """Has a length and can be iterated again, like stock's iterator over a dataset."""
+
+    def __init__(self, pipe: TextGenerationPipeline, dataset: Any, params: tuple[dict[str, Any], ...]) -> None:
+        self._pipe = pipe
+        self._dataset = dataset
+        self._params = params
+        self._results: Iterator[Any] | None = None
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._pipe._results((self._dataset[index] for index in range(len(self))), *self._params)
+
+    def __next__(self) -> Any:
+        self._results = self._results or iter(self)
+        return next(self._results)

@@ -1,0 +1,104 @@
+"""From what stock `generate()` prepares to the engine's jobs. Requests come the same way."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import transformers
+from packaging.version import Version
+
+from hf_paged.decoding.beam_search import BeamSearch, BeamSettings
+from hf_paged.decoding.decoder import Settings
+from hf_paged.decoding.prompt_lookup import PromptLookup
+from hf_paged.decoding.sampler import Sampler
+from hf_paged.engine.job import Call, Job
+from hf_paged.models.bound import Unsupported
+from hf_paged.patching.batch_view import BatchView
+from hf_paged.patching.criteria import Stopping
+from hf_paged.patching.processors import PreparedProcessors, Processing
+
+_SORTS_BEAM_DRAWS = Version(transformers.__version__).release >= (5, 24)
+# Settings that need stock's own loop, with the values that do not.
+_STOCK_ONLY = {
+    "output_attentions": (None, False),
+    "output_hidden_states": (None, False),
+    "guidance_scale": (None, 1),
+    "cache_implementation": (None, "dynamic"),
+    "is_assistant": (None, False),
+    "assistant_early_exit": (None,),
+    "use_mtp": (None, False),
+}
+
+
+class Recipe:
+    """How the prompts of a call, padded to `width`, are to be continued."""
+
+    def __init__(
+        self, call: Call, config: Any, processors: PreparedProcessors, criteria: list[Any], width: int
+    ) -> None:
+        for name, harmless in _STOCK_ONLY.items():
+            if getattr(config, name, None) not in harmless:
+                raise Unsupported(f"{name}={getattr(config, name)!r} needs stock's decoding loop")
+        if config.num_beams > 1 and config.low_memory:
+            raise ValueError("`low_memory=True` is not supported by transformers' beam search; leave it out")
+        vocab_size = call.model.vocab_size
+        _check_listed_tokens(config, vocab_size)
+        self.call = call
+        self.config = config
+        self.eos_ids: list[int] = (
+            [] if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist()
+        )
+        self.stopping = Stopping(criteria)
+        bannable = [token_id for token_id in self.eos_ids if 0 <= token_id < vocab_size]
+        self.processing = Processing(call.model.family.model, config, processors, width, bannable)
+        self.max_new_tokens = max(1, self.stopping.max_length - width)
+
+    def draw_seed(self) -> int | None:
+        """From torch's global generator, so that `torch.manual_seed` fixes it."""
+        return int(torch.randint(2**62, (), device="cpu")) if self.config.do_sample else None
+
+    def job(
+        self,
+        view: BatchView,
+        seed: int | None,
+        pad_id: int | None,
+        logprobs: bool = False,
+        on_step: Callable[[list[int]], None] | None = None,
+    ) -> Job:
+        config = self.config
+        settings = Settings(
+            max_new_tokens=self.max_new_tokens,
+            num_returned=config.num_return_sequences,
+            eos_ids=frozenset(self.stopping.eos_ids),
+            pad_id=pad_id,
+            seed=seed if config.do_sample else None,
+            shaping=self.processing.shaping,
+            process=self.processing.for_job(view),
+            stop=self.stopping.for_job(view),
+            logprobs=logprobs,
+            keep_scores=bool(config.return_dict_in_generate and config.output_scores),
+            keep_logits=bool(config.return_dict_in_generate and config.output_logits),
+        )
+        if config.num_beams > 1:
+            num_candidates = max(2, 1 + len(self.eos_ids)) * config.num_beams
+            rules = BeamSettings(
+                config.num_beams, num_candidates, config.length_penalty, config.early_stopping, _SORTS_BEAM_DRAWS
+            )
+            return Job(self.call, BeamSearch(view.prompts, settings, rules))
+        sampler, lookup = Sampler(view.prompts, settings, on_step), None
+        if config.prompt_lookup_num_tokens is not None:
+            lookup = PromptLookup(config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
+            if not all(type(size) is int and size > 0 for size in (lookup.num_tokens, lookup.max_ngram_size)):
+                raise ValueError("prompt_lookup_num_tokens and max_matching_ngram_size must be positive integers")
+            if len(sampler.sources) > 1 or view.prompts[0].embeddings is not None:
+                raise Unsupported("prompt lookup takes one sequence of token ids at a time")
+        return Job(self.call, sampler, lookup)
+
+
+def _check_listed_tokens(config: Any, vocab_size: int) -> None:
+    """Stock finds these only at the first step."""
+    bias = config.sequence_bias or ()
+    biased = bias if isinstance(bias, dict) else [entry[0] for entry in bias]
+    for name, sequences in (("sequence_bias", biased), ("bad_words_ids", config.bad_words_ids or ())):
+        if outside := [token_id for sequence in sequences for token_id in sequence if token_id >= vocab_size]:
+            raise ValueError(f"The model vocabulary size is {vocab_size}, but {name} holds the token ids {outside}")
