@@ -28,6 +28,7 @@ class Loop:
         self.batch: RunningBatch | None = None
         self.runner: Runner | None = None
         self.num_blocks = 0  # The cap that the latest call was given.
+        self.fatal_error: BaseException | None = None  # Once set, no step can ever run again.
         self.reported_fallbacks: set[str] = set()
         self._opening = threading.Lock()
         self._changed = threading.Condition()

@@ -38,6 +38,22 @@ class Request:
 
 
 @dataclass(frozen=True)
+class Details:
+    """What the server asks of a request beyond the public arguments."""
+
+    top_n: int = 0  # How many of the likeliest tokens to report at each step. Not for beams.
+    prompt_logprobs: bool = False
+    # Given each row's new tokens, or each beam candidate's, says which end there. It runs inside the step.
+    stop: Callable[[list[list[int]]], list[bool]] | None = None
+
+
+class DetailedRequest(Request):
+    def __init__(self, prompt: Iterable[int], details: Details, **arguments: Any) -> None:
+        super().__init__(prompt, **arguments)
+        self.details = details
+
+
+@dataclass(frozen=True)
 class Output:
     token_ids: list[int]  # The new ones, with the EOS if there was one.
     text: str | None  # None without a tokenizer.
@@ -58,6 +74,15 @@ class Token:
     text: str | None  # The whole characters that it completes. None without a tokenizer.
     logprob: float | None  # If asked for.
     finish_reason: FinishReason | None  # Set on an output's last token.
+
+
+@dataclass(frozen=True)
+class DetailedToken(Token):
+    """What the stream of a `DetailedRequest` yields."""
+
+    top: list[tuple[int, float]]  # Token ids and their log-probabilities after all processing, best first.
+    score: float | None  # A beam's, on its last token.
+    prompt_logprobs: list[float] | None  # If asked for: of every prompt token but the first.
 
 
 @dataclass(frozen=True)

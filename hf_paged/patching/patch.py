@@ -21,7 +21,7 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
         raise TypeError(f"paged_config must be an hf_paged.PagedConfig, not {type(paged_config).__name__}")
     inner = _unwrap(model)
     if (family := family_of(inner)) is None:
-        raise ValueError(_not_served(inner))
+        raise ValueError(_not_served(type(inner).__name__))
     loop = vars(inner).get("_paged_loop")
     if loop is None or paged_config not in (None, loop.config):
         if loop:
@@ -43,9 +43,15 @@ def unpatch(model: Model) -> Model:
     return model
 
 
+def check_served(config: Any) -> None:
+    """Refuse an architecture before its weights are loaded."""
+    if type(config).__name__ not in [f"{family.prefix}Config" for family in FAMILIES]:
+        raise ValueError(_not_served(config.model_type))
+
+
 def patch_if_served(model: Any, paged_config: PagedConfig | None) -> bool:
     if family_of(_unwrap(model)) is None:
-        warnings.warn(f"{_not_served(model)}; it stays stock", stacklevel=3)
+        warnings.warn(f"{_not_served(type(model).__name__)}; it stays stock", stacklevel=3)
         return False
     patch(model, paged_config)
     return True
@@ -80,6 +86,6 @@ def _unwrap(model: Any) -> Any:
     return _unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
-def _not_served(model: Any) -> str:
+def _not_served(name: str) -> str:
     served = " and ".join(f"{family.prefix}ForCausalLM" for family in FAMILIES)
-    return f"hf_paged serves {served}, not {type(model).__name__}"
+    return f"hf_paged serves {served}, not {name}"

@@ -1,0 +1,3 @@
+from hf_paged.cli import main
+
+raise SystemExit(main())

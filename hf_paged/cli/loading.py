@@ -1,0 +1,38 @@
+"""Loading the model that a command names."""
+
+from typing import TYPE_CHECKING, Any
+
+from hf_paged.cli.parsing import UserError
+
+if TYPE_CHECKING:
+    from hf_paged.engine.config import PagedConfig
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def load_tokenizer(name: str, **stock: Any) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, **stock)
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load the tokenizer of {name!r}: {error}") from error
+
+
+def load_model(name: str, dtype: str, paged_config: "PagedConfig", tp_size: int = 1, **stock: Any) -> Any:
+    """A patched model, on the GPU if there is one."""
+    import torch
+    from transformers import AutoConfig
+
+    from hf_paged.patching.patch import AutoModelForCausalLM, check_served
+
+    if tp_size == 1 and torch.cuda.is_available():
+        stock.setdefault("device_map", "auto")
+    try:
+        where = {key: stock[key] for key in ("revision", "trust_remote_code", "cache_dir") if key in stock}
+        check_served(AutoConfig.from_pretrained(name, **where))
+        return AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, paged_config=paged_config, tp_size=tp_size, **stock
+        )
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot load the model {name!r}: {error}") from error
