@@ -1,0 +1,128 @@
+"""Answer prompts, and write a line of JSON for each.
+
+All rows are checked first, and then run as one continuous batch. The answers come in input order, each with its row's
+own fields and generated_text, finish_reason, generated_tokens and prompt_tokens.
+"""
+
+import argparse
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from hf_paged.cli.flags import add_model_flags, paged_config, positive_int
+from hf_paged.cli.loading import load_model, load_tokenizer
+from hf_paged.cli.parsing import UserError
+from hf_paged.cli.rows.answer_file import AnswerFile, answer_fields
+from hf_paged.cli.rows.settings import add_setting_flags, flag_settings, lookalike_notes, row_settings
+from hf_paged.cli.rows.source import read_rows
+from hf_paged.cli.rows.tokenizing import prompt_token_ids
+from hf_paged.cli.shards import run_sharded
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="*", metavar="PROMPT", help="prompts to answer, in place of a file")
+    parser.add_argument(
+        "--prompts",
+        metavar="FILE",
+        help='JSON Lines with "prompt" or "messages", or plain text with a prompt a line (default: standard input)',
+    )
+    parser.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
+    parser.add_argument("--output", metavar="FILE", help="where the answers go (default: standard output)")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="keep the answers in --output, and add the rest")
+    existing.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
+    add_model_flags(parser).add_argument(
+        "--num-shard", type=positive_int, default=1, metavar="N", help="split the model over N processes"
+    )
+    add_setting_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    flags = flag_settings(arguments)
+    # Further shards run this too, and must leave the files alone. One process can refuse them before the slow load.
+    work = _Work(arguments, flags) if arguments.num_shard == 1 else None
+    if work and not work.rows:
+        return _report_complete(arguments)
+
+    def load(tp_size: int) -> Any:
+        import transformers
+
+        if not sys.stderr.isatty():
+            transformers.logging.disable_progress_bar()
+        return load_model(arguments.model, arguments.dtype, paged_config(arguments, frozen_weights=True), tp_size)
+
+    return run_sharded(arguments.num_shard, load, lambda model: (work or _Work(arguments, flags)).answer(model))
+
+
+class _Work:
+    """The rows that have no answer yet, checked as far as that needs no model."""
+
+    def __init__(self, arguments: argparse.Namespace, flags: dict[str, Any]) -> None:
+        self._arguments = arguments
+        output = None if arguments.output in (None, "-") else Path(arguments.output)
+        if arguments.resume and output is None:
+            raise UserError("--resume needs the --output file that it is to finish")
+        rows = read_rows(arguments.prompt, arguments.prompts, output)
+        settings = [row_settings(row, index, flags) for index, row in enumerate(rows)]
+        self._file = AnswerFile(output, rows, arguments.overwrite, arguments.resume)
+        self.rows, self._settings = rows[self._file.num_done :], settings[self._file.num_done :]
+
+    def answer(self, model: Any) -> int:
+        from hf_paged.engine.engine import BadRequest
+        from hf_paged.engine.request import Request
+
+        if not self.rows:
+            return _report_complete(self._arguments)
+        tokenizer = load_tokenizer(self._arguments.model)
+        prompts = [prompt_token_ids(row, tokenizer, self._arguments.raw) for row in self.rows]
+        requests = [Request(ids, tokenizer=tokenizer, **own) for ids, own in zip(prompts, self._settings, strict=True)]
+        started = perf_counter()
+        try:
+            outcomes = model.engine._outcomes(requests)
+        except BadRequest as refusal:
+            raise self.rows[refusal.index].error(refusal.reason) from refusal
+        except ValueError as error:
+            raise UserError(str(error)) from error
+        for note in lookalike_notes(self.rows):
+            print(f"hf-paged: warning: {note}", file=sys.stderr)
+        with closing(outcomes):
+            num_tokens = self._write(outcomes, prompts)
+        seconds = perf_counter() - started
+        print(
+            f"{len(prompts)} prompt{'s' * (len(prompts) != 1)}, {sum(map(len, prompts))} prompt tokens, "
+            f"{num_tokens} new tokens in {seconds:.1f} s: {num_tokens / seconds:.1f} tokens/s "
+            f"(backend {model.engine.stats().backend})",
+            file=sys.stderr,
+        )
+        return 0
+
+    def _write(self, outcomes: Iterator[Any], prompts: list[list[int]]) -> int:
+        """Returns the number of new tokens."""
+        from tqdm import tqdm
+
+        num_tokens, num_done = 0, self._file.num_done
+        interval = 0.1 if sys.stderr.isatty() else 30  # A log keeps every redraw.
+        with (
+            self._file.writing() as write,
+            tqdm(initial=num_done, total=num_done + len(prompts), unit="row", mininterval=interval, smoothing=0) as bar,
+        ):
+            for row, prompt, outcome in zip(self.rows, prompts, outcomes, strict=True):
+                if isinstance(outcome, BaseException):
+                    raise row.error(
+                        f"generation failed ({type(outcome).__name__}: {outcome}). "
+                        "The rows before it are written, and --resume goes on from here"
+                    ) from outcome
+                if sys.stdout.isatty():
+                    bar.clear()
+                write(answer_fields(row, len(prompt), outcome))
+                num_tokens += sum(len(output.token_ids) for output in outcome.outputs)
+                bar.update()
+        return num_tokens
+
+
+def _report_complete(arguments: argparse.Namespace) -> int:
+    print(f"{arguments.output} already holds every answer", file=sys.stderr)
+    return 0

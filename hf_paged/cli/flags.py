@@ -1,0 +1,50 @@
+"""Flags that several commands take."""
+
+import argparse
+from typing import TYPE_CHECKING
+
+from hf_paged.cli.loading import DTYPES
+from hf_paged.cli.parsing import UserError
+
+if TYPE_CHECKING:
+    from hf_paged.engine.config import PagedConfig
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be an integer of at least 1, not {text!r}")
+    return int(text)
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group("model and cache")
+    group.add_argument("--model", required=True, metavar="NAME", help="a name on the Hub, or a folder")
+    group.add_argument("--dtype", choices=DTYPES, default="auto", help="default: auto, the checkpoint's own")
+    group.add_argument(
+        "--cache-memory",
+        type=_size_or_fraction,
+        metavar="SIZE",
+        help="the cache's cap: a size such as 2GiB, or a fraction of free memory such as 0.5",
+    )
+    group.add_argument("--max-sequences", type=positive_int, metavar="N", help="the most sequences in one step")
+    return group
+
+
+def paged_config(arguments: argparse.Namespace, frozen_weights: bool) -> "PagedConfig":
+    from hf_paged.engine.config import PagedConfig
+
+    try:
+        return PagedConfig(
+            cache_memory=arguments.cache_memory,
+            max_sequences=arguments.max_sequences or PagedConfig.max_sequences,
+            frozen_weights=frozen_weights,
+        )
+    except ValueError as error:
+        raise UserError(str(error).replace("cache_memory", "--cache-memory")) from error
+
+
+def _size_or_fraction(text: str) -> str | float:
+    try:
+        return float(text)
+    except ValueError:
+        return text

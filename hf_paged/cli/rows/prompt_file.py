@@ -1,0 +1,122 @@
+"""Reading prompts: JSON Lines or plain text, as editors and shells save them."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import Any
+
+from hf_paged.cli.parsing import UserError
+
+# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zip")
+# Not `splitlines`, which also breaks at characters that a JSON string may hold.
+_LINE_END = re.compile(r"\r*\n|\r")
+_OPENS_JSON = re.compile(r"""\s*(\{\s*(["']|$)|\[\s*(\{|$))""")
+_IS_A_ROW = re.compile(r'\s*\{.*"(prompt|messages)"\s*:')
+_ROW_FORM = 'write one object a line, such as {"prompt": "Hello"}'
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str  # For messages: "prompts.jsonl, line 3".
+    fields: dict[str, Any]
+
+    def error(self, reason: object) -> UserError:
+        return UserError(f"{self.place}: {reason}")
+
+
+def rows_of_arguments(prompts: list[str]) -> list[Row]:
+    return [_checked(Row(f"prompt {number}", {"prompt": prompt})) for number, prompt in enumerate(prompts, start=1)]
+
+
+def rows_of_file(data: bytes, name: str) -> list[Row]:
+    suffix = PurePath(name).suffix.lower()
+    if suffix in _OTHER_SUFFIXES:
+        raise UserError(f"{name}: {suffix} files are not read; convert it to JSON Lines or to a prompt a line")
+    # Files that were joined with `cat` have a byte order mark wherever one began.
+    stripped = (line.lstrip("\ufeff") for line in _LINE_END.split(_decode(data, name).removesuffix("\x1a")))
+    lines = {f"{name}, line {number}": line for number, line in enumerate(stripped, start=1) if line.strip()}
+    if not lines:
+        raise UserError(f"{name} holds no prompts")
+    # One row is enough: broken JSON must give an error, and never be answered as if it were a prompt.
+    if (
+        suffix in _JSON_SUFFIXES
+        or _OPENS_JSON.match(next(iter(lines.values())))
+        or any(map(_IS_A_ROW.match, lines.values()))
+    ):
+        return [_checked(Row(place, _parse(line, place))) for place, line in lines.items()]
+    return [Row(place, {"prompt": line}) for place, line in lines.items()]
+
+
+def _decode(data: bytes, name: str) -> str:
+    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
+    if encoding is None:
+        # UTF-16 without a mark shows in the zero halves of its ASCII characters.
+        even, odd = data[::2].count(0), data[1::2].count(0)
+        encoding = "utf-8" if 8 * (even + odd) <= len(data) else "utf-16-be" if even > odd else "utf-16-le"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        before, fault = data[: error.start].decode(encoding), f"byte 0x{data[error.start]:02x} is not valid {encoding}"
+    else:
+        if "\0" not in text:
+            return text
+        before, fault = text.partition("\0")[0], "text cannot hold a NUL character"
+    raise UserError(f"{name}, line {len(_LINE_END.split(before))}: {fault}; save the file as UTF-8 text")
+
+
+def _parse(line: str, place: str) -> dict[str, Any]:
+    if line.lstrip().startswith("["):
+        raise UserError(f"{place}: this is a JSON array; {_ROW_FORM}, as `jq -c '.[]'` does")
+    try:
+        fields = json.loads(line.strip(), object_pairs_hook=_without_repeats, strict=False)
+    except json.JSONDecodeError as error:
+        raise UserError(f"{place}: not valid JSON ({error.msg}: column {error.colno}); {_ROW_FORM}") from None
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{place}: {error}") from None
+    if not isinstance(fields, dict):
+        raise UserError(f"{place}: not a JSON object; {_ROW_FORM}")
+    return fields
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise ValueError(f'"{name}" occurs twice; keep one')
+        fields[name] = value
+    return fields
+
+
+def _checked(row: Row) -> Row:
+    # A null counts as absent, as in a table that was exported with both columns.
+    prompt, messages = row.fields.get("prompt"), row.fields.get("messages")
+    if prompt is None and messages is None:
+        raise row.error(f'a row needs a "prompt" or "messages"; the fields of this one are {json.dumps([*row.fields])}')
+    if prompt is not None and messages is not None:
+        raise row.error('a row has "prompt" or "messages", not both; remove or rename one')
+    if messages is not None:
+        if not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
+            raise row.error('"messages" must be a list such as [{"role": "user", "content": "Hello"}]')
+    elif not isinstance(prompt, str):
+        raise row.error(f'"prompt" must be a string, not {json.dumps(prompt)[:40]}; a chat goes in "messages"')
+    elif not prompt.strip():
+        raise row.error("the prompt is empty; fill it in or remove it")
+    try:
+        json.dumps(prompt or messages, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise row.error(f"{error.object[error.start]!a} is only half a character; repair or remove it") from None
+    return row
+
+
+def _is_message(message: Any) -> bool:
+    return isinstance(message, dict) and all(isinstance(message.get(name), str) for name in ("role", "content"))
