@@ -23,6 +23,8 @@ SHAPES = {
     "llama-linear-rope": {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}},
     "llama-llama3-rope": {"rope_parameters": _LLAMA3 | {"rope_theta": 1e4}},
     "llama-yarn-rope": {"rope_parameters": _YARN | {"rope_theta": 1e4}},
+    "mistral": {"sliding_window": 128},
+    "qwen2": {},
     "opt": {},
     "opt-350m": {"word_embed_proj_dim": 16, "do_layer_norm_before": False},
     "opt-bare": {"enable_bias": False, "layer_norm_elementwise_affine": False},
@@ -30,13 +32,22 @@ SHAPES = {
 
 
 def stock_model(shape="llama-gqa", seed=0, **overrides):
-    settings = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4,
-                "max_position_embeddings": 256, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": EOS}  # fmt: skip
+    settings = {
+        "vocab_size": VOCAB,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "max_position_embeddings": 256,
+        "pad_token_id": PAD,
+        "bos_token_id": 1,
+        "eos_token_id": EOS,
+    }
     if shape.startswith("opt"):
         config = transformers.OPTConfig(**settings | {"ffn_dim": 48} | SHAPES[shape] | overrides)
     else:
         settings |= {"intermediate_size": 48, "num_key_value_heads": 2}
-        config = transformers.LlamaConfig(**settings | copy.deepcopy(SHAPES[shape]) | overrides)
+        kind = getattr(transformers, shape.split("-")[0].capitalize() + "Config")
+        config = kind(**settings | copy.deepcopy(SHAPES[shape]) | overrides)
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
         model = transformers.AutoModelForCausalLM.from_config(config).eval()

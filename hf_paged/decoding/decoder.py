@@ -48,6 +48,8 @@ class Settings:
     process: Process | None = None
     stop: Stop | None = None
     logprobs: bool = False
+    prompt_logprobs: bool = False
+    top_n: int = 0  # Like `keep_scores`, it sees what `process` leaves and nothing of `shaping`.
     keep_scores: bool = False
     keep_logits: bool = False
 
@@ -61,6 +63,7 @@ class Row:
     finish_reason: FinishReason | None = None
     score: float | None = None
     beam_indices: list[int] = field(default_factory=list)
+    top: list[list[tuple[int, float]]] = field(default_factory=list)
 
 
 class Decoder(ABC):

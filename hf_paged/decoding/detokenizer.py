@@ -1,6 +1,5 @@
 """Turning new tokens into text, in whole characters and with the space that they start with."""
 
-from os.path import commonprefix
 from typing import Any
 
 _INCOMPLETE = "\ufffd"
@@ -43,7 +42,7 @@ class Detokenizer:
         if text.startswith(self._context_text):
             return text[len(self._context_text) :]
         if self._context_text.endswith(_INCOMPLETE):  # The prompt stopped inside a character.
-            return text[len(commonprefix([text, self._context_text])) :]
+            return text[len(self._context_text.rstrip(_INCOMPLETE)) :]
         return self._decode(token_ids)
 
     def _set_context(self, token_ids: list[int]) -> None:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Callable
-from math import isnan
+from math import inf, isnan
 
 from torch import Tensor
 
@@ -34,7 +34,7 @@ class Sampler(Decoder):
 
     def ask(self, logits: Tensor, first_row: int) -> list[Ask]:
         settings, shaping = self.settings, self.settings.shaping
-        if settings.process or settings.keep_scores or settings.keep_logits:
+        if settings.process or settings.top_n or settings.keep_scores or settings.keep_logits:
             self._process(logits[first_row : first_row + len(self._live)])
         asks = []
         for row in self._live:
@@ -56,6 +56,11 @@ class Sampler(Decoder):
             live_logits.copy_(scores[self._live])
         if self.settings.keep_scores:
             self._keep(self.scores, scores)
+        if self.settings.top_n:
+            best = live_logits.log_softmax(-1).topk(min(self.settings.top_n, live_logits.shape[1]))
+            for row, token_ids, logprobs in zip(self._live, best.indices.tolist(), best.values.tolist(), strict=True):
+                possible = [pair for pair in zip(token_ids, logprobs, strict=True) if pair[1] > -inf]
+                self.outputs[row].top[self.num_steps :] = [possible]
 
     def advance(self, picks: list[Pick]) -> list[tuple[int, int]]:
         pad_id = self.settings.pad_id

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from hf_paged.decoding.choice import Ask, Pick, choose
 from hf_paged.engine.job import Call, Job
@@ -67,6 +68,8 @@ class RunningBatch:
                 logits = self.runner.run(model, plan, self._embeddings(plan))
                 self.scheduler.counters.steps += 1
                 self.scheduler.counters.computed_tokens += plan.num_tokens
+                if logits is not None and any(group.scores_prompt for group in self.scheduler.running):
+                    logits = self._score_prompts(plan, logits)
                 if logits is not None and plan.choosing:
                     self._choose_tokens(plan.choosing, logits)
         except Exception as error:
@@ -126,6 +129,19 @@ class RunningBatch:
                     runs.append((row, given[start:end]))
             row += end - start + len(draft)
         return runs
+
+    def _score_prompts(self, plan: Plan, logits: Tensor) -> Tensor:
+        """Record the prompts' log-probabilities, and return the rows from which tokens are to be chosen."""
+        for_choice = []
+        for chunk, rows in zip(plan.chunks, logits.split([chunk.num_logits for chunk in plan.chunks]), strict=True):
+            if chunk.group.scores_prompt:
+                targets = rows.new_tensor(chunk.sequence.tokens[chunk.start + 1 : chunk.end + 1], dtype=torch.int64)
+                losses = cross_entropy(rows[: len(targets)], targets, reduction="none")
+                self.jobs[chunk.group].prompt_logprobs[chunk.start :] = losses.neg().tolist()
+                rows = rows[len(targets) :]
+                chunk.group.scores_prompt = not len(rows)
+            for_choice.append(rows)
+        return torch.cat(for_choice)
 
     def _choose_tokens(self, groups: list[Group], logits: Tensor) -> None:
         """One round, and one more for as long as some draft's guesses keep coming true."""

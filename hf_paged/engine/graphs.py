@@ -26,6 +26,9 @@ def bucket_size(num_rows: int) -> int:
 class DecodeGraphs:
     """All that varies between steps lies in one buffer, or behind the cache's table of addresses."""
 
+    _buffer: Tensor
+    _recorder: Recorder | None
+
     def __init__(self, device: torch.device, block_size: int, new_recorder: Callable[[], Recorder]) -> None:
         self.has_failed = False
         self._device = device
@@ -66,7 +69,7 @@ class DecodeGraphs:
 
     def _reset(self, buffer_len: int) -> None:
         self._replays: dict[int, Forward] = {}
-        self._recorder: Recorder | None = None  # A memory pool cannot be used again once its graphs are gone.
+        self._recorder = None  # A memory pool cannot be used again once its graphs are gone.
         with torch.inference_mode(False):
             self._buffer = torch.zeros(buffer_len, dtype=torch.int32, device=self._device)
 

@@ -9,7 +9,7 @@ from hf_paged.decoding.decoder import Decoder, Prompt
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.engine.plan import Group, Limits, blocks_needed
 from hf_paged.engine.runner import Runner
-from hf_paged.models.bound import BoundModel
+from hf_paged.models.bound import BoundModel, Unsupported
 
 
 class TooLarge(ValueError):
@@ -52,6 +52,8 @@ class Job:
             )
         sequences = [_first_sequence(prompt, index, call) for index, prompt in enumerate(decoder.prompts)]
         self.group = Group(sequences, len(decoder.sources))
+        self.group.scores_prompt = decoder.settings.prompt_logprobs
+        self.prompt_logprobs: list[float] = []
         self.has_embeddings = any(prompt.embeddings is not None for prompt in decoder.prompts)
 
     def report_step(self) -> None:
@@ -89,6 +91,8 @@ def _check_prompt(prompt: Prompt, max_new_tokens: int, model: BoundModel) -> Non
         raise ValueError(
             f"inputs_embeds has {prompt.embeddings.shape[1]} features, but the model's embeddings have {width}"
         )
+    if (window := model.family.window) is not None and len(prompt) + max_new_tokens - 1 > window:
+        raise Unsupported(f"a sequence could outgrow the model's sliding window of {window} tokens")
     max_positions = model.family.max_positions
     if max_positions is not None and len(prompt) + max_new_tokens - 1 > max_positions:  # The last token is never fed.
         raise ValueError(

@@ -163,7 +163,7 @@ class Loop:
         try:
             while job := self._next_unattended():
                 try:
-                    self.run_until(lambda: job.is_done)  # noqa: B023
+                    self.run_until(lambda: job.is_done)
                 except BaseException as error:
                     job.finish(error)
                     self._aborts.append(job)

@@ -26,12 +26,13 @@ class Swapped(NamedTuple):
 class Group:
     """Sequences that get their tokens in the same step, and are preempted together: beams, samples or lockstep rows."""
 
-    __slots__ = ("draft", "sequences", "swapped", "was_admitted", "width")
+    __slots__ = ("draft", "scores_prompt", "sequences", "swapped", "was_admitted", "width")
 
     def __init__(self, sequences: list[Sequence], width: int) -> None:
         self.sequences = sequences
         self.width = width  # The most sequences it will have.
         self.draft: list[int] = []  # Guesses at a lone sequence's next tokens, to verify if the step has room.
+        self.scores_prompt = False  # While set, every token is computed, cached or not, and gets logits.
         self.swapped: Swapped | None = None
         self.was_admitted = False
 

@@ -1,8 +1,9 @@
 """Reading a job's tokens, on the caller's thread, while or after they are made."""
 
+from hf_paged.decoding.decoder import FinishReason, Row
 from hf_paged.decoding.detokenizer import Detokenizer
 from hf_paged.engine.job import Job
-from hf_paged.engine.request import Output, Request, Result, Token
+from hf_paged.engine.request import DetailedRequest, DetailedToken, Output, Request, Result, Token
 
 
 def read_result(job: Job, request: Request) -> Result:
@@ -40,15 +41,21 @@ class TokenReader:
             for index, row in enumerate(rows):
                 reason, length = row.finish_reason, len(row.token_ids)  # In this order: the reason is written last.
                 if step < length:
-                    if index not in self._detokenizers:
-                        self._detokenizers[index] = _detokenizer(self._job, self._request)
-                    token_id, detokenizer = row.token_ids[step], self._detokenizers[index]
-                    reason = reason if step == length - 1 else None
-                    text = detokenizer.push(token_id, is_last=reason is not None) if detokenizer else None
-                    logprob = row.logprobs[step] if self._request.logprobs else None
-                    tokens.append(Token(index, token_id, text, logprob, reason))
+                    tokens.append(self._token(index, row, step, reason if step == length - 1 else None))
         self._num_read = num_steps
         return tokens
+
+    def _token(self, index: int, row: Row, step: int, reason: FinishReason | None) -> Token:
+        job, request, token_id = self._job, self._request, row.token_ids[step]
+        if index not in self._detokenizers:
+            self._detokenizers[index] = _detokenizer(job, request)
+        detokenizer = self._detokenizers[index]
+        text = detokenizer.push(token_id, is_last=reason is not None) if detokenizer else None
+        common = index, token_id, text, row.logprobs[step] if request.logprobs else None, reason
+        if not isinstance(request, DetailedRequest):
+            return Token(*common)
+        prompt_logprobs = job.prompt_logprobs if request.details.prompt_logprobs else None
+        return DetailedToken(*common, row.top[step] if row.top else [], row.score if reason else None, prompt_logprobs)
 
 
 def _detokenizer(job: Job, request: Request) -> Detokenizer | None:

@@ -43,7 +43,10 @@ class Scheduler:
             parents[0].tokens.append(continuations[0][1])
             return
         childless = dict(enumerate(parents))
-        children = [childless.pop(parent, None) or parents[parent].fork(self.pool) for parent, _ in continuations]
+        children = [
+            childless.pop(parent) if parent in childless else parents[parent].fork(self.pool)
+            for parent, _ in continuations
+        ]
         for child, (_, token) in zip(children, continuations, strict=True):
             child.tokens.append(token)
         for sequence in childless.values():
@@ -144,6 +147,8 @@ class Scheduler:
         self, group: Group, sequence: Sequence, end: int, draft: list[int], num_logits: int, plan: Plan
     ) -> None:
         start, block_size = sequence.num_computed, self.limits.block_size
+        if group.scores_prompt:
+            num_logits = end - start
         plan.chunks.append(Chunk(group, sequence, start, end, draft, num_logits))
         plan.num_tokens += end - start + len(draft)
         sequence.num_computed = end
@@ -195,6 +200,8 @@ class Scheduler:
 
     def _find_reusable(self, group: Group) -> tuple[list[int], dict[bytes, int]]:
         """How many leading blocks each sequence can take from the cache or an earlier sibling, and the cached ones."""
+        if group.scores_prompt:
+            return [0], {}
         block_size = self.limits.block_size
         reusable = []
         cached: dict[bytes, int] = {}

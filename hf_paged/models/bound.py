@@ -115,7 +115,8 @@ class BoundModel:
         step = PagedStep(ops, cache, inputs.batch, self._plain)
         hidden = self.family.enter(step, self._embed(inputs), inputs.positions)
         if ops not in self._stacks:
-            self._stacks[ops] = self._layer_weights and ops.layer_stack(self._layer_weights, self.family.head_dim)
+            layers = self._layer_weights
+            self._stacks[ops] = ops.layer_stack(layers, self.family.head_dim) if layers else None
         if (stack := self._stacks[ops]) and hidden.dtype == cache.layers[0].dtype:
             return stack(hidden[0], cache, inputs.batch, step.rope, inputs.logit_rows)
         for layer in self.family.layers:
@@ -159,7 +160,7 @@ class BoundModel:
 def _execution_device(module: nn.Module) -> torch.device:
     device = next(chain(module.parameters(), module.buffers())).device
     if device.type == "meta":  # Offloaded by accelerate, or never loaded.
-        hooks = (getattr(part, "_hf_hook", None) for part in module.modules())
+        hooks = [vars(part)["_hf_hook"] for part in module.modules() if "_hf_hook" in vars(part)]
         places = [hook.execution_device for hook in hooks if getattr(hook, "execution_device", None) is not None]
         if not places:
             raise Unsupported("the model's weights are on the meta device")

@@ -23,6 +23,7 @@ class Family(ABC):
     num_heads: int
     num_kv_heads: int
     max_positions: int | None = None
+    window: int | None = None  # A sliding window. The engine serves the sequences that never outgrow it.
 
     def __init__(self, model: Any) -> None:
         self.model = model

@@ -59,7 +59,9 @@ class Llama(Family):
         return None
 
     def has_plain_trunk(self) -> bool:
-        return is_plain(self._trunk, "LlamaModel") and is_plain(self._trunk.rotary_emb, "LlamaRotaryEmbedding")
+        return is_plain(self._trunk, f"{self.prefix}Model") and is_plain(
+            self._trunk.rotary_emb, f"{self.prefix}RotaryEmbedding"
+        )
 
     def enter(self, step: PagedStep, embeddings: Tensor, positions: Tensor) -> Tensor:
         rotary = self._trunk.rotary_emb
@@ -73,11 +75,11 @@ class Llama(Family):
         return step.norm(self._trunk.norm, hidden)
 
     def plain_norm(self, module: Any) -> Norm | None:
-        weights = plain_weights(module, "LlamaRMSNorm")
+        weights = plain_weights(module, f"{self.prefix}RMSNorm")
         return weights and Norm(*weights, module.variance_epsilon, centered=False)
 
     def is_plain_gated_mlp(self, module: Any) -> bool:
-        return is_plain(module, "LlamaMLP") and is_plain(module.act_fn, "SiLU", "SiLUActivation")
+        return is_plain(module, f"{self.prefix}MLP") and is_plain(module.act_fn, "SiLU", "SiLUActivation")
 
     def layer_weights(self, layer: Any, plain: PlainModules) -> LayerWeights:
         attention, mlp, linears = layer.self_attn, layer.mlp, plain.linears

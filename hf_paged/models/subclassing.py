@@ -13,7 +13,8 @@ def stock_class(module: nn.Module) -> Any:
 
 def add_mixin(module: nn.Module, mixin: type) -> None:
     if not isinstance(module, mixin):
-        _set_class(module, _subclass(mixin, type(module)))
+        base: type = type(module)
+        _set_class(module, _subclass(mixin, base))
 
 
 def remove_mixin(module: nn.Module) -> None:

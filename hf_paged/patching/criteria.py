@@ -1,5 +1,6 @@
 """Stock's stopping criteria, split into those that the engine applies and those that it calls."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ _STATELESS = (transformers.MaxTimeCriteria, transformers.StopStringCriteria)
 
 
 class Stopping:
-    def __init__(self, criteria: list[Any]) -> None:
+    def __init__(self, criteria: list[Any], ends_rows: Callable[[list[list[int]]], list[bool]] | None) -> None:
+        self._ends_rows = ends_rows
         self.max_length: int = min(c.max_length for c in criteria if isinstance(c, transformers.MaxLengthCriteria))
         self.eos_ids: set[int] = set()
         self.called = []
@@ -27,13 +29,16 @@ class Stopping:
         self.pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # Stock's test.
 
     def for_job(self, view: BatchView) -> Stop | None:
-        return partial(self._reasons, view) if self.called else None
+        return partial(self._reasons, view) if self.called or self._ends_rows else None
 
     def _reasons(
         self, view: BatchView, histories: list[list[int]], scores: tuple[Tensor, ...] | None
     ) -> list[FinishReason | None]:
+        ended = self._ends_rows(histories) if self._ends_rows else [False] * len(histories)
+        reasons: list[FinishReason | None] = ["stop_sequence" if ends else None for ends in ended]
+        if not self.called:
+            return reasons
         padded = view.padded(histories)
-        reasons: list[FinishReason | None] = [None] * len(padded)
         for criterion in self.called:
             if type(criterion) is transformers.StopStringCriteria:
                 verdict = torch.cat([criterion(rows, scores) for rows in view.alone(padded)])

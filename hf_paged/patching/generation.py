@@ -121,7 +121,7 @@ class PagedGeneration:
             deferral.reset(token)
 
     def _open_call(self: Any, stock_loop: Any) -> Call:
-        prepare = self.prepare_inputs_for_generation
+        loop, prepare = self._paged_loop, self.prepare_inputs_for_generation
         if getattr(prepare, "__self__", None) is not self:
             raise Unsupported("prompt tuning, or something else, has replaced prepare_inputs_for_generation")
         for method in (prepare, stock_loop):
@@ -129,7 +129,7 @@ class PagedGeneration:
                 raise Unsupported(f"the model has its own {method.__name__}")
         family = family_of(self)
         assert family
-        return self._paged_loop.open_call(family)
+        return loop.open_call(family)
 
     def _report_fallback(self, cause: str) -> None:
         loop = self._paged_loop

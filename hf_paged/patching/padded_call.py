@@ -29,7 +29,7 @@ class PaddedCall:
         self._loop = loop
         self._recipe = recipe
         self._input_ids = input_ids
-        self._streamer = arguments.get("streamer")
+        self._streamer: Any = arguments.get("streamer")
         config, stopping = recipe.config, recipe.stopping
         pad = config._pad_token_tensor
         self._pad_id = int(pad.flatten()[0]) if stopping.pads_finished_rows and pad is not None else None

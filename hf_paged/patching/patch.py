@@ -87,5 +87,5 @@ def _unwrap(model: Any) -> Any:
 
 
 def _not_served(name: str) -> str:
-    served = " and ".join(f"{family.prefix}ForCausalLM" for family in FAMILIES)
+    served = ", ".join(f"{family.prefix}ForCausalLM" for family in FAMILIES)
     return f"hf_paged serves {served}, not {name}"

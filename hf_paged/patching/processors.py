@@ -31,22 +31,19 @@ class PreparedProcessors(transformers.LogitsProcessorList):
 
 
 class Processing:
-    """The processors of one `generate()` call or request, whose prompts are padded to `width`."""
+    """The processors of one `generate()` call or request."""
 
-    def __init__(self, model: Any, config: Any, prepared: PreparedProcessors, width: int, eos_ids: list[int]) -> None:
+    def __init__(self, model: Any, config: Any, prepared: PreparedProcessors) -> None:
         self.model = model
         self.config = config
         self.prepared = prepared
         self.called = list(prepared)
-        self.shaping = (
-            Shaping() if config.output_scores and config.return_dict_in_generate else self._lower(width, eos_ids)
-        )
 
     def for_job(self, view: BatchView) -> Process | None:
         return _JobProcessors(self, view) if self.called else None
 
-    def _lower(self, width: int, eos_ids: list[int]) -> Shaping:
-        """Take from the end of `called` all that the batched code does as well."""
+    def lower(self, width: int, eos_ids: list[int]) -> Shaping:
+        """Take from the end of `called` all that the batched code does as well, for prompts padded to `width`."""
         called, config, warp = self.called, self.config, {}
         batched: tuple[type, ...] = _MIN_LENGTHS
         if config.num_beams == 1:

@@ -1,6 +1,8 @@
 """From what stock `generate()` prepares to the engine's jobs. Requests come the same way."""
 
 from collections.abc import Callable
+from math import isfinite
+from numbers import Real
 from typing import Any
 
 import torch
@@ -8,16 +10,18 @@ import transformers
 from packaging.version import Version
 
 from hf_paged.decoding.beam_search import BeamSearch, BeamSettings
-from hf_paged.decoding.decoder import Settings
+from hf_paged.decoding.decoder import Settings, Shaping
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.sampler import Sampler
 from hf_paged.engine.job import Call, Job
+from hf_paged.engine.request import Details
 from hf_paged.models.bound import Unsupported
 from hf_paged.patching.batch_view import BatchView
 from hf_paged.patching.criteria import Stopping
 from hf_paged.patching.processors import PreparedProcessors, Processing
 
 _SORTS_BEAM_DRAWS = Version(transformers.__version__).release >= (5, 24)
+_MAX_ROWS = 1 << 20
 # Settings that need stock's own loop, with the values that do not.
 _STOCK_ONLY = {
     "output_attentions": (None, False),
@@ -34,13 +38,23 @@ class Recipe:
     """How the prompts of a call, padded to `width`, are to be continued."""
 
     def __init__(
-        self, call: Call, config: Any, processors: PreparedProcessors, criteria: list[Any], width: int
+        self,
+        call: Call,
+        config: Any,
+        processors: PreparedProcessors,
+        criteria: list[Any],
+        width: int,
+        details: Details | None = None,
     ) -> None:
         for name, harmless in _STOCK_ONLY.items():
             if getattr(config, name, None) not in harmless:
                 raise Unsupported(f"{name}={getattr(config, name)!r} needs stock's decoding loop")
         if config.num_beams > 1 and config.low_memory:
             raise ValueError("`low_memory=True` is not supported by transformers' beam search; leave it out")
+        if (num_rows := max(config.num_beams, config.num_return_sequences)) > _MAX_ROWS:
+            raise ValueError(f"a prompt can have {_MAX_ROWS} beams or samples at most, not {num_rows}")
+        if config.num_beams > 1 and not (isinstance(config.length_penalty, Real) and isfinite(config.length_penalty)):
+            raise ValueError(f"`length_penalty` must be a finite number, not {config.length_penalty!r}")
         vocab_size = call.model.vocab_size
         _check_listed_tokens(config, vocab_size)
         self.call = call
@@ -48,9 +62,14 @@ class Recipe:
         self.eos_ids: list[int] = (
             [] if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist()
         )
-        self.stopping = Stopping(criteria)
+        self.details = details or Details()
+        self.stopping = Stopping(criteria, self.details.stop)
         bannable = [token_id for token_id in self.eos_ids if 0 <= token_id < vocab_size]
-        self.processing = Processing(call.model.family.model, config, processors, width, bannable)
+        self.processing = Processing(call.model.family.model, config, processors)
+        self._keeps_scores = bool(config.return_dict_in_generate and config.output_scores)
+        # Scores that are to be looked at must have been through every processor.
+        is_looked_at = self._keeps_scores or self.details.top_n
+        self._shaping = Shaping() if is_looked_at else self.processing.lower(width, bannable)
         self.max_new_tokens = max(1, self.stopping.max_length - width)
 
     def draw_seed(self) -> int | None:
@@ -72,11 +91,13 @@ class Recipe:
             eos_ids=frozenset(self.stopping.eos_ids),
             pad_id=pad_id,
             seed=seed if config.do_sample else None,
-            shaping=self.processing.shaping,
+            shaping=self._shaping,
             process=self.processing.for_job(view),
             stop=self.stopping.for_job(view),
             logprobs=logprobs,
-            keep_scores=bool(config.return_dict_in_generate and config.output_scores),
+            prompt_logprobs=self.details.prompt_logprobs,
+            top_n=self.details.top_n,
+            keep_scores=self._keeps_scores,
             keep_logits=bool(config.return_dict_in_generate and config.output_logits),
         )
         if config.num_beams > 1:

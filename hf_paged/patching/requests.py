@@ -10,7 +10,7 @@ from transformers.generation.configuration_utils import GenerationMode
 
 from hf_paged.decoding.decoder import Prompt
 from hf_paged.engine.job import Call, Job
-from hf_paged.engine.request import Request
+from hf_paged.engine.request import DetailedRequest, Request
 from hf_paged.patching.batch_view import BatchView
 from hf_paged.patching.recipe import Recipe
 
@@ -52,7 +52,8 @@ class RequestTranslator:
             logits_processor=LogitsProcessorList(callers),
             device=device,
         )
-        recipe = Recipe(self._call, config, processors, self._criteria(config, request.tokenizer), len(prompt))
+        details = request.details if isinstance(request, DetailedRequest) else None
+        recipe = Recipe(self._call, config, processors, self._criteria(config, request.tokenizer), len(prompt), details)
         seed = recipe.draw_seed() if request.seed is None else index(request.seed)
         return recipe.job(BatchView([prompt], input_ids), seed, pad_id=0, logprobs=request.logprobs)
 

@@ -1,0 +1,86 @@
+"""Random models, batches, settings and pools against stock on each prompt alone."""
+
+import copy
+import functools
+import random
+
+import pytest
+import torch
+
+import hf_paged
+from tests.tiny import SHAPES, VOCAB, left_padded, random_prompts, served, stock_model, until_eos
+
+cached_model = functools.cache(stock_model)
+PREEMPTION = [{"preemption": "recompute"}, {"preemption": "swap"}, {"preemption": "swap", "swap_blocks": 5}]
+
+
+def draw_settings(rng):
+    def tokens(count):
+        return rng.sample(range(3, VOCAB), count)
+
+    settings = {"max_new_tokens": rng.randint(1, 14), "eos_token_id": tokens(rng.choice([1, 1, 3, 8]))}
+    optional = {
+        "min_new_tokens": rng.randint(0, settings["max_new_tokens"]),
+        "repetition_penalty": rng.choice([0.7, 1.3, 2.0]),
+        "no_repeat_ngram_size": rng.randint(1, 3),
+        "encoder_no_repeat_ngram_size": rng.randint(1, 2),
+        "bad_words_ids": [tokens(rng.randint(1, 2)) for _ in range(8)],
+        "suppress_tokens": tokens(10),
+        "begin_suppress_tokens": tokens(20),
+        "sequence_bias": [[tokens(rng.randint(1, 2)), rng.uniform(-3, 3)] for _ in range(4)],
+        "exponential_decay_length_penalty": (2, 1.2),
+        "renormalize_logits": True,
+    }
+    settings |= {name: value for name, value in optional.items() if rng.random() < 0.15}
+    if rng.random() < 0.5:
+        settings["num_beams"] = rng.randint(2, 5)
+        settings["num_return_sequences"] = rng.randint(1, settings["num_beams"])
+        settings["length_penalty"] = rng.choice([1.0, 0.0, -1.0, 0.6, 3.0])
+        settings["early_stopping"] = rng.choice([True, False, "never"])
+    elif rng.random() < 0.3:  # With one candidate, sampling has one right answer.
+        settings |= {"do_sample": True, "num_return_sequences": rng.randint(1, 3), "temperature": 0.7}
+        settings |= rng.choice([{"top_k": 1}, {"top_k": 0, "top_p": 1e-6}, {"min_p": 1.0}])
+    return settings
+
+
+def check_case(seed):
+    rng = random.Random(seed)
+    stock, settings = cached_model(rng.choice(list(SHAPES)), rng.randrange(3)), draw_settings(rng)
+    (prefix,) = random_prompts(rng.choice([0, 0, 9, 20]), seed=-seed)
+    prompts = [prefix + p for p in random_prompts(*(rng.randint(1, 25) for _ in range(rng.randint(1, 5))), seed=seed)]
+    block_size, is_lockstep = rng.choice([1, 2, 4, 8, 16, 32]), rng.random() < 0.2
+    width, longest = settings.get("num_beams", settings.get("num_return_sequences", 1)), max(map(len, prompts))
+    enough = longest // block_size + width * (settings["max_new_tokens"] // block_size + 2)
+    config = hf_paged.PagedConfig(
+        block_size=block_size,
+        num_blocks=enough * (len(prompts) if is_lockstep else 1) + rng.choice([0, 0, 3, 100]),
+        max_batch_tokens=rng.choice([1, 7, 32, 512]),
+        max_sequences=rng.choice([1, 4, 256, 256]),
+        prefix_caching=rng.random() < 0.8,
+        backend=rng.choice(["cpu", "cpu", "reference"]),
+        **rng.choice(PREEMPTION),
+    )
+    settings |= {"return_dict_in_generate": True, "output_scores": rng.random() < 0.4}
+    own = {"logits_processor": [lambda ids, scores: scores]} if is_lockstep else {}
+    got = served(hf_paged.patch(copy.deepcopy(stock), config), **left_padded(prompts), **settings, **own)
+
+    wanted = [stock.generate(**left_padded([prompt]), **settings) for prompt in prompts]
+    eos = settings["eos_token_id"]
+    rows = [row[len(p) :] for p, want in zip(prompts, wanted, strict=True) for row in want.sequences.tolist()]
+    assert [until_eos(row[longest:], eos) for row in got.sequences.tolist()] == [until_eos(row, eos) for row in rows]
+    if settings["output_scores"]:
+        torch.testing.assert_close(got.scores[0], torch.cat([want.scores[0] for want in wanted]), atol=2e-4, rtol=1e-4)
+        if "num_beams" in settings:
+            totals = torch.cat([want.sequences_scores for want in wanted])
+            torch.testing.assert_close(got.sequences_scores, totals, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", range(80))
+def test_quick_cases(seed):
+    check_case(seed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(80, 2000))
+def test_many_cases(seed):
+    check_case(seed)

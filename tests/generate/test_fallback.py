@@ -1,0 +1,115 @@
+"""What the engine cannot honour goes to stock, with one warning."""
+
+import copy
+import warnings
+
+import peft
+import pytest
+import torch
+import transformers
+
+import hf_paged
+from tests.tiny import left_padded, model_pair, random_prompts, served, stock_model
+
+INPUTS = left_padded(random_prompts(7)) | {"max_new_tokens": 5}
+CACHE = "past_key_values"
+
+
+def assert_falls_back(stock, paged, cause, make_inputs):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torch.manual_seed(0)
+            got = paged.generate(**make_inputs())
+    torch.manual_seed(0)
+    want = stock.generate(**make_inputs())
+    assert torch.equal(getattr(got, "sequences", got), getattr(want, "sequences", want))
+    (message,) = [str(warning.message) for warning in caught if "falls back" in str(warning.message)]
+    assert cause in message
+    stats = paged.engine.stats()
+    assert (stats.fallbacks, stats.steps) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    ("cause", "make_settings"),
+    [
+        ("output_hidden_states", lambda: {"output_hidden_states": True, "return_dict_in_generate": True}),
+        ("output_attentions", lambda: {"output_attentions": True, "return_dict_in_generate": True}),
+        ("own cache", lambda: {CACHE: transformers.DynamicCache(), "do_sample": True}),
+        ("assistant_model", lambda: {"assistant_model": stock_model(seed=1)}),
+        ("guidance_scale", lambda: {"guidance_scale": 2.0}),
+        ("cache_implementation", lambda: {"cache_implementation": "static"}),
+        ("padded on the right", lambda: {"attention_mask": torch.tensor([[1] * 6 + [0]])}),
+        ("position_ids", lambda: {"position_ids": torch.arange(7)[None] * 2}),
+        ("custom_generate", lambda: {"custom_generate": lambda model, input_ids, **kwargs: input_ids + 1}),
+    ],
+)
+def test_rare_modes(cause, make_settings):
+    assert_falls_back(*model_pair(), cause, lambda: INPUTS | make_settings())
+
+
+@pytest.mark.parametrize(
+    ("cause", "shape", "overrides"),
+    [
+        ("dynamic RoPE", "llama-gqa", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("sliding window", "mistral", {"sliding_window": 10}),
+        ("sliding window", "qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}),
+        ("dropout", "opt", {}),
+        ("dropout", "llama-gqa", {"attention_dropout": 0.5}),
+    ],
+)
+def test_rare_models(cause, shape, overrides):
+    stock = stock_model(shape, **overrides).train()
+    paged = hf_paged.patch(copy.deepcopy(stock))
+    assert_falls_back(stock, paged, cause, lambda: INPUTS | {"do_sample": True})
+    with pytest.raises(ValueError, match=cause):
+        paged.engine.generate([hf_paged.Request([5] * 7)])
+
+
+def test_a_sequence_that_just_fits_the_window_is_served():
+    stock = stock_model("mistral", sliding_window=11)
+    assert torch.equal(served(hf_paged.patch(copy.deepcopy(stock)), **INPUTS), stock.generate(**INPUTS))
+
+
+def test_lockstep_rows_that_do_not_fit_together():
+    inputs = left_padded(random_prompts(20, 20, 20)) | {"max_new_tokens": 5, "logits_processor": [lambda _, x: x]}
+    assert_falls_back(*model_pair(num_blocks=4), "all rows", lambda: inputs)
+
+
+def test_a_replaced_attention_forward():
+    stock, paged = model_pair()
+    for model in (stock, paged):
+        model.model.layers[0].self_attn.forward = lambda hidden_states, **kwargs: (hidden_states, None)
+    assert_falls_back(stock, paged, "replaced", lambda: INPUTS | {"use_cache": False})
+
+
+def test_prompt_tuning():
+    stock = peft.get_peft_model(stock_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    assert_falls_back(stock.eval(), hf_paged.patch(copy.deepcopy(stock)), "prompt tuning", lambda: INPUTS)
+
+
+def test_an_adapter_for_each_row():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+    stock = peft.get_peft_model(stock_model(), config).eval()
+    inputs = left_padded(random_prompts(4, 6)) | {"adapter_names": ["default", "__base__"], "max_new_tokens": 4}
+    assert_falls_back(stock, hf_paged.patch(copy.deepcopy(stock)), "adapter_names", lambda: inputs)
+
+
+def test_a_patched_model_can_be_an_assistant():
+    stock, assistant = model_pair()
+    with pytest.warns(UserWarning, match="is_assistant"):
+        assert torch.equal(stock.generate(**INPUTS, assistant_model=assistant), stock.generate(**INPUTS))
+
+
+def test_a_call_from_inside_a_callback_does_not_hang():
+    stock, paged = model_pair()
+    inner = []
+
+    def process(input_ids, scores):
+        inner.append(paged.generate(**INPUTS))
+        return scores
+
+    with pytest.warns(UserWarning, match="callback"):
+        outer = paged.generate(**INPUTS, logits_processor=[process])
+    assert torch.equal(outer, stock.generate(**INPUTS))
+    assert torch.equal(inner[0], outer)
