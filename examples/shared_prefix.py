@@ -14,7 +14,10 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 # Requests of one call always share a prefix. With frozen weights it is also kept for the next call.
 model = AutoModelForCausalLM.from_pretrained(name, device_map="auto", paged_config=PagedConfig(frozen_weights=True))
 
-for questions in (["When does it open?", "Where is the reading room?"], ["How many books may I borrow?"]):
+for questions in (
+    ["At what time does it close?", "How many books may members borrow?"],
+    ["Where is the reading room?"],
+):
     prompts = [tokenizer(f"{NOTICE}Question: {question}\nAnswer:").input_ids for question in questions]
     hits_before = model.engine.stats().prefix_hit_tokens
     results = model.engine.generate([Request(prompt, tokenizer=tokenizer, max_new_tokens=12) for prompt in prompts])

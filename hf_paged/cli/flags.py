@@ -1,6 +1,7 @@
 """Flags that several commands take."""
 
 import argparse
+import re
 from typing import TYPE_CHECKING
 
 from hf_paged.cli.loading import DTYPES
@@ -40,7 +41,12 @@ def paged_config(arguments: argparse.Namespace, frozen_weights: bool) -> "PagedC
             frozen_weights=frozen_weights,
         )
     except ValueError as error:
-        raise UserError(str(error).replace("cache_memory", "--cache-memory")) from error
+        raise UserError(in_flag_terms(error)) from error
+
+
+def in_flag_terms(reason: object) -> str:
+    """The engine names `PagedConfig`'s fields as its remedies."""
+    return re.sub("(num_blocks or )?cache_memory", "--cache-memory", str(reason))
 
 
 def _size_or_fraction(text: str) -> str | float:

@@ -59,7 +59,7 @@ def test_random_weights_need_only_a_config(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("flags", "reason"),
-    [(["--prompt-tokens", "400"], "256 positions"), (["--cache-memory", "8KiB"], "but the cache has 1")],
+    [(["--prompt-tokens", "400"], "256 positions"), (["--cache-memory", "8KiB"], "or raise --cache-memory")],
 )
 def test_a_workload_that_cannot_run_is_refused(base_model, capsys, flags, reason):
     assert main([*SMALL, "--model", base_model, *flags]) == 2

@@ -32,7 +32,7 @@ def test_joined_files_keep_no_marks():
         (b"plain text", "not valid JSON"),
         (b'"a string"', "not a JSON object"),
         (b'[{"prompt": "a"}]', "JSON array"),
-        (b'{"text": "a"}', 'the fields of this one are ["text"]'),
+        (b'{"text": "a", "prompt": null}', 'has values for ["text"]'),
         (b'{"prompt": 7}', "must be a string, not 7"),
         (b'{"prompt": " "}', "the prompt is empty"),
         (b'{"prompt": "a", "prompt": "b"}', "occurs twice"),

@@ -12,7 +12,7 @@ from pathlib import Path
 from time import perf_counter
 from typing import Any
 
-from hf_paged.cli.flags import add_model_flags, paged_config, positive_int
+from hf_paged.cli.flags import add_model_flags, in_flag_terms, paged_config, positive_int
 from hf_paged.cli.loading import load_model, load_tokenizer
 from hf_paged.cli.parsing import UserError
 from hf_paged.cli.rows.answer_file import AnswerFile, answer_fields
@@ -83,9 +83,9 @@ class _Work:
         try:
             outcomes = model.engine._outcomes(requests)
         except BadRequest as refusal:
-            raise self.rows[refusal.index].error(refusal.reason) from refusal
+            raise self.rows[refusal.index].error(in_flag_terms(refusal.reason)) from refusal
         except ValueError as error:
-            raise UserError(str(error)) from error
+            raise UserError(in_flag_terms(error)) from error
         for note in lookalike_notes(self.rows):
             print(f"hf-paged: warning: {note}", file=sys.stderr)
         with closing(outcomes):

@@ -101,7 +101,8 @@ def _checked(row: Row) -> Row:
     # A null counts as absent, as in a table that was exported with both columns.
     prompt, messages = row.fields.get("prompt"), row.fields.get("messages")
     if prompt is None and messages is None:
-        raise row.error(f'a row needs a "prompt" or "messages"; the fields of this one are {json.dumps([*row.fields])}')
+        filled = json.dumps([name for name, value in row.fields.items() if value is not None])
+        raise row.error(f'a row needs a "prompt" or "messages" that is not null; this one has values for {filled}')
     if prompt is not None and messages is not None:
         raise row.error('a row has "prompt" or "messages", not both; remove or rename one')
     if messages is not None:

@@ -10,7 +10,7 @@ import sys
 from statistics import median
 from typing import Any
 
-from hf_paged.cli.flags import add_model_flags, paged_config, positive_int
+from hf_paged.cli.flags import add_model_flags, in_flag_terms, paged_config, positive_int
 from hf_paged.cli.loading import load_model
 from hf_paged.cli.parsing import UserError
 
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         found = compare(model, config, tasks, arguments.num_beams, batch_sizes, arguments.rounds, _report_run)
     except ValueError as error:
-        raise UserError(str(error)) from error
+        raise UserError(in_flag_terms(error)) from error
 
     new_tokens = sum(task.num_new_tokens for task in tasks)
 
