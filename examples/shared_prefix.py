@@ -1,4 +1,4 @@
-"""Questions about one text, which is computed only once. Usage: python shared_prefix.py [MODEL]"""
+"""Prompts that start with one text, which is computed only once. Usage: python shared_prefix.py [MODEL]"""
 
 import sys
 
@@ -14,14 +14,11 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 # Requests of one call always share a prefix. With frozen weights it is also kept for the next call.
 model = AutoModelForCausalLM.from_pretrained(name, device_map="auto", paged_config=PagedConfig(frozen_weights=True))
 
-for questions in (
-    ["At what time does it close?", "How many books may members borrow?"],
-    ["Where is the reading room?"],
-):
-    prompts = [tokenizer(f"{NOTICE}Question: {question}\nAnswer:").input_ids for question in questions]
+for openings in (["The library opens at", "Members may borrow"], ["The reading room is on"]):
+    prompts = [tokenizer(f"{NOTICE}Remember: {opening}").input_ids for opening in openings]
     hits_before = model.engine.stats().prefix_hit_tokens
-    results = model.engine.generate([Request(prompt, tokenizer=tokenizer, max_new_tokens=12) for prompt in prompts])
-    for question, result in zip(questions, results, strict=True):
-        print(question, repr(result.outputs[0].text))
+    results = model.engine.generate([Request(prompt, tokenizer=tokenizer, max_new_tokens=6) for prompt in prompts])
+    for opening, result in zip(openings, results, strict=True):
+        print(opening, repr(result.outputs[0].text))
     hits = model.engine.stats().prefix_hit_tokens - hits_before
     print(f"{hits} of {sum(map(len, prompts))} prompt tokens came from the cache")
