@@ -19,7 +19,7 @@ HF_PAGED_INLINE Floats load_cached(const T* source, int phase, bool first_only) 
   if constexpr (kDepth<T> == 1) return load(source);
   const Words pairs = read<Words>(source);
   if constexpr (Product<T>::kPaired) return Floats(first_only ? pairs & 0xffff : pairs);
-  return Floats(phase ? pairs & 0xffff0000 : pairs << 16);
+  return Floats(phase ? high_halves(pairs) : pairs << 16);
 }
 
 // sums[r][v] += factors[r][term] * cached[v], for the kDepth terms of a lane. The rows' factors are an AttentionRow

@@ -11,7 +11,7 @@ constexpr int kPanelFeatures = 8;
 // About half of the second-level cache of the processors that have this instruction set.
 constexpr int64_t kBlockInputBytes = (kLanes == 16 ? 512 : 256) << 10;
 // From this many rows it is cheaper to convert a panel to float32 once than in every tile.
-constexpr int64_t kMinRowsToWiden = 2 * kTileRows + 1;
+constexpr int64_t kMinRowsToWiden = (kLanes == 16 ? 1 : 4) * kTileRows + 1;
 
 // A steady trickle of prefetches, which brings in the next panel while this one is multiplied.
 struct Lookahead {
@@ -21,10 +21,10 @@ struct Lookahead {
 template <class T>
 constexpr int kQuadElements = Product<T>::kPaired ? 8 : 4;
 
-template <class T>
+template <bool kCrowded, class T>
 HF_PAGED_INLINE Floats repeat_weights(const T* weights) {
-  if constexpr (Product<T>::kPaired) return repeat_quad(reinterpret_cast<const float*>(weights));
-  return repeat_quad(weights);
+  if constexpr (Product<T>::kPaired) return repeat_quad<kCrowded>(reinterpret_cast<const float*>(weights));
+  return repeat_quad<kCrowded>(weights);
 }
 
 // Four features' sums for every row of a tile.
@@ -34,6 +34,7 @@ template <class T, int kFeatures, int kVectors>
 HF_PAGED_INLINE void multiply_tile(const Quad* tile, int64_t num_quads, const T* weights, int64_t stride,
                                    Lookahead& lookahead, TileSums* results) {
   constexpr int kPrefetches = ceil_div(kFeatures * kQuadElements<T> * sizeof(T), kCacheLineBytes);
+  constexpr bool kCrowded = (kFeatures + 1) * kVectors + 1 >= kRegisters;
   Floats sums[kFeatures][kVectors] = {};
   uintptr_t ahead = lookahead.address;
   const uintptr_t step = ceil_div(lookahead.step * kFeatures, kPanelFeatures * kPrefetches);
@@ -42,7 +43,7 @@ HF_PAGED_INLINE void multiply_tile(const Quad* tile, int64_t num_quads, const T*
     HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) inputs[v] = read<Floats>(tile + v * kQuads);
     tile += kVectors * kQuads;
     HF_PAGED_UNROLL for (int f = 0; f < kFeatures; ++f) {
-      const Floats weight = repeat_weights(weights + f * stride);
+      const Floats weight = repeat_weights<kCrowded>(weights + f * stride);
       HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) {
         sums[f][v] = Product<T>::accumulate(weight, inputs[v], sums[f][v]);
       }

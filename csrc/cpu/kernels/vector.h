@@ -5,8 +5,9 @@
 //   max(a, b)              b if either is NaN
 //   all_at_most(a, b)      false if any lane is NaN
 //   add_neighbours(a, b)   {a0 + a1, a2 + a3, b0 + b1, b2 + b3} in every quad of lanes
+//   high_halves(pairs)     each lane with its low 16 bits cleared
 //   load, store            kLanes elements of any dtype, from and to float32
-//   repeat_quad(source)    four elements as float32, in every quad of lanes
+//   repeat_quad(source)    four elements as float32, in every quad of lanes; `kCrowded` if no register is spare
 //   dot_pairs(a, b, sum)   with HF_PAGED_BF16_DOT: mul_add on lanes that each hold two bfloat16
 #pragma once
 

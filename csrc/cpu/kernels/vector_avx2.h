@@ -9,11 +9,24 @@ namespace hf_paged::HF_PAGED_ISA {
 
 constexpr int kRegisters = 16;
 
+constexpr Words kHighHalves = {0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000,
+                               0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000};
+// A byte shuffle: each of the first four 16-bit elements above two zero bytes.
+constexpr Words kToHighHalves = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
+                                 0x01008080, 0x03028080, 0x05048080, 0x07068080};
+
 HF_PAGED_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 HF_PAGED_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 HF_PAGED_INLINE bool all_at_most(Floats a, Floats b) { return !_mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_NLE_UQ)); }
 HF_PAGED_INLINE Floats add_neighbours(Floats a, Floats b) {
   return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+}
+
+// The inner loops have no register to spare, so assembly makes them read their constants from memory. Left to itself,
+// the compiler gives the constant a register and spills a running sum, which halves their speed.
+HF_PAGED_INLINE Words high_halves(Words pairs) {
+  asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHighHalves));
+  return pairs;
 }
 
 HF_PAGED_INLINE Floats load(const BFloat16* source) {
@@ -29,12 +42,18 @@ HF_PAGED_INLINE void store(Float16* target, Floats values) {
   write(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+template <bool kCrowded>
 HF_PAGED_INLINE Floats repeat_quad(const float* source) {
   return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(source));
 }
+template <bool kCrowded>
 HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source) {
-  return Floats(_mm256_unpacklo_epi16(__m256i{}, _mm256_set1_epi64x(read<int64_t>(source))));
+  if constexpr (!kCrowded) return Floats(_mm256_unpacklo_epi16(__m256i{}, _mm256_set1_epi64x(read<int64_t>(source))));
+  Floats quads = Floats(_mm256_set1_epi64x(read<int64_t>(source)));
+  asm("vpshufb %1, %0, %0" : "+x"(quads) : "m"(kToHighHalves));
+  return quads;
 }
+template <bool kCrowded>
 HF_PAGED_INLINE Floats repeat_quad(const Float16* source) {
   return _mm256_cvtph_ps(_mm_set1_epi64x(read<int64_t>(source)));
 }

@@ -22,6 +22,7 @@ HF_PAGED_INLINE bool all_at_most(Floats a, Floats b) { return !_mm512_cmp_ps_mas
 HF_PAGED_INLINE Floats add_neighbours(Floats a, Floats b) {
   return _mm512_shuffle_ps(a, b, 0x88) + _mm512_shuffle_ps(a, b, 0xdd);
 }
+HF_PAGED_INLINE Words high_halves(Words pairs) { return pairs & 0xffff0000; }
 
 HF_PAGED_INLINE Floats load(const BFloat16* source) {
   return Floats(Words(_mm512_cvtepu16_epi32(read<__m256i>(source))) << 16);
@@ -42,10 +43,13 @@ HF_PAGED_INLINE void store(Float16* target, Floats values) {
   write(target, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
+template <bool kCrowded>
 HF_PAGED_INLINE Floats repeat_quad(const float* source) { return _mm512_broadcast_f32x4(read<__m128>(source)); }
+template <bool kCrowded>
 HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source) {
   return Floats(_mm512_unpacklo_epi16(__m512i{}, _mm512_set1_epi64(read<int64_t>(source))));
 }
+template <bool kCrowded>
 HF_PAGED_INLINE Floats repeat_quad(const Float16* source) {
   return _mm512_cvtph_ps(_mm256_set1_epi64x(read<int64_t>(source)));
 }

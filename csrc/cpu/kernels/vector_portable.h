@@ -27,6 +27,7 @@ HF_PAGED_INLINE bool all_at_most(Floats a, Floats b) {
 HF_PAGED_INLINE Floats add_neighbours(Floats a, Floats b) {
   return Floats{a[0], a[2], b[0], b[2]} + Floats{a[1], a[3], b[1], b[3]};
 }
+HF_PAGED_INLINE Words high_halves(Words pairs) { return pairs & 0xffff0000; }
 
 HF_PAGED_INLINE Words load_half_words(const void* source) {
   return __builtin_convertvector(read<HalfWords>(source), Words);
@@ -59,7 +60,7 @@ HF_PAGED_INLINE void store(Float16* target, Floats values) {
   store_half_words(target, narrow | (Words(values) >> 16 & 0x8000));
 }
 
-template <class T>
+template <bool kCrowded, class T>
 HF_PAGED_INLINE Floats repeat_quad(const T* source) {
   return load(source);
 }

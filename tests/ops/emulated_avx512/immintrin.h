@@ -1,5 +1,5 @@
 // A stand-in for the AVX-512 intrinsics that the kernels use, a lane at a time, for processors that lack them.
-// An ordinary `inline` would do; these stay out of line so that the unrolled kernels compile quickly.
+// They stay out of line so that the unrolled kernels compile quickly.
 #pragma once
 
 #include <cmath>
