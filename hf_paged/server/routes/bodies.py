@@ -1,0 +1,70 @@
+"""Checking a JSON body against its schema."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, ValidationError, model_validator
+
+from hf_paged.server.errors import invalid
+from hf_paged.server.grammar import notation
+
+Item = TypeVar("Item")
+# Stopping at the first bad item spares a report on each of a million.
+Many = Annotated[list[Item], Field(fail_fast=True)]
+Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+Positive = Annotated[StrictInt, Field(ge=1, lt=2**31)]
+Text = Annotated[str, Field(min_length=1)]
+Penalty = Annotated[StrictFloat, Field(ge=-2, le=2)]
+# Past these bounds float32 scores would overflow.
+Temperature = Annotated[StrictFloat, Field(ge=0, le=10_000)]
+RepetitionPenalty = Annotated[StrictFloat, Field(ge=0.0001, le=10_000)]
+
+
+class Body(BaseModel):
+    """Unknown keys are ignored, and null is the same as leaving a key out."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            raise ValueError("it must be a JSON object")
+        return {name: data[name] for name in cls.model_fields if data.get(name) is not None}
+
+
+class Grammar(Body):
+    type: Literal["regex", "json", "json_object", "json_schema"]
+    value: Any
+
+    def in_notation(self, name: str) -> str:
+        if self.type == "regex":
+            return notation.from_regex(self.value, name)
+        if self.type == "json_schema":
+            return notation.from_schema(self.value.get("schema") if isinstance(self.value, dict) else None, name)
+        return notation.from_schema(self.value, name)
+
+
+Parsed = TypeVar("Parsed", bound=Body)
+
+
+def parse(schema: type[Parsed], data: Any) -> Parsed:
+    try:
+        return schema.model_validate(data)
+    except ValidationError as error:
+        faults = error.errors(include_url=False, include_context=False, include_input=False)
+    # A union reports on each of its members. The one that got furthest is the one that was meant.
+    path, fault = max(((_path(data, fault), fault) for fault in faults), key=lambda pair: len(pair[0]))
+    message = fault["msg"].removeprefix("Value error, ")
+    raise invalid(f"`{'.'.join(path)[:200] or 'body'}`: {message[0].lower()}{message[1:]}")
+
+
+def _path(data: Any, fault: Any) -> list[str]:
+    """The fault's location in the client's own keys, without pydantic's names for the members of unions."""
+    path = []
+    for step in fault["loc"]:
+        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
+            path.append(str(step))
+            data = data[step]
+    if fault["type"] == "missing" and path[-1:] != [fault["loc"][-1]]:
+        path.append(fault["loc"][-1])
+    return path

@@ -1,0 +1,68 @@
+"""What the replies of both OpenAI routes have in common."""
+
+from functools import cache
+from importlib.metadata import version
+from secrets import token_hex
+from time import time
+from typing import Any
+
+from hf_paged.server.accounting import Account
+from hf_paged.server.channel import Channel, to_json
+from hf_paged.server.errors import ApiError
+from hf_paged.server.routes.openai_bodies import SamplingBody
+
+FINISH_REASONS = {None: None, "length": "length", "eos_token": "stop", "stop_sequence": "stop"}
+_DONE = "[DONE]"
+
+
+class Envelope:
+    """Wraps choices, as one reply or as chunks."""
+
+    def __init__(
+        self, channel: Channel, account: Account, body: SamplingBody, model_name: str, id_prefix: str, kind: str
+    ) -> None:
+        self._channel = channel
+        self._account = account
+        self._body = body
+        fields = {
+            "id": f"{id_prefix}-{token_hex(12)}",
+            "object": kind,
+            "created": int(time()),
+            "model": model_name,
+            "system_fingerprint": f"{package_version()}-native",
+        }
+        self._opening = to_json(fields).removesuffix("}")  # Encoded once, since every token repeats it.
+
+    async def open_stream(self) -> None:
+        if not self._channel.is_started:
+            await self._channel.open_stream(self._account.stream_headers(), _error_events)
+
+    def chunk(self, choice: dict[str, Any], usage: dict[str, int] | None = None) -> str:
+        return self._wrapped([choice], usage)
+
+    async def close_stream(self, usage: dict[str, int]) -> None:
+        last_chunks = [self._wrapped([], usage)] if self._body.stream_options.include_usage else []
+        await self._channel.close_stream(*last_chunks, _DONE)
+
+    async def reply(self, choices: list[dict[str, Any]], usage: dict[str, int]) -> None:
+        await self._channel.reply(self._wrapped(choices, usage), self._account.reply_headers())
+
+    def _wrapped(self, choices: list[dict[str, Any]], usage: dict[str, int] | None) -> str:
+        return f'{self._opening},"choices":{to_json(choices)},"usage":{to_json(usage) if usage else "null"}}}'
+
+
+def usage_of(num_prompt_tokens: int, num_new_tokens: int) -> dict[str, int]:
+    return {
+        "prompt_tokens": num_prompt_tokens,
+        "completion_tokens": num_new_tokens,
+        "total_tokens": num_prompt_tokens + num_new_tokens,
+    }
+
+
+@cache
+def package_version() -> str:
+    return version("hf-paged")
+
+
+def _error_events(error: ApiError) -> list[str]:
+    return [to_json({"error": {"message": str(error), "http_status_code": error.status}}), _DONE]

@@ -1,0 +1,58 @@
+"""The GET routes, none of which waits for anything."""
+
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from hf_paged.server.errors import ApiError
+from hf_paged.server.routes.openai_replies import package_version
+from hf_paged.server.service import Service
+
+_REPORTED_SETTINGS = (
+    "max_concurrent_requests",
+    "max_best_of",
+    "max_stop_sequences",
+    "validation_workers",
+    "max_client_batch_size",
+)
+
+
+def status_routes(service: Service) -> APIRouter:
+    router, model = APIRouter(), service.model
+
+    @router.get("/", operation_id="root_health")
+    @router.get("/ping", operation_id="ping")
+    @router.get("/health", operation_id="health")
+    async def health() -> Response:
+        """200 while the engine and all its ranks live, and 503 after that."""
+        if not model.is_alive:
+            raise ApiError(503, "healthcheck", "unhealthy")
+        return Response()
+
+    @router.get("/info")
+    async def info() -> dict[str, Any]:
+        """The model and the limits."""
+        return {
+            "model_id": model.name,
+            "model_sha": model.sha,
+            "model_pipeline_tag": "text-generation",
+            "max_input_tokens": model.max_input_tokens,
+            "max_total_tokens": model.max_total_tokens,
+            **{name: getattr(service.config, name) for name in _REPORTED_SETTINGS},
+            "router": "hf-paged",
+            "version": package_version(),
+            "sha": None,
+            "docker_label": None,
+        }
+
+    @router.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        """The one model, as OpenAI lists them."""
+        return {"object": "list", "data": [{"id": model.name, "object": "model", "created": 0, "owned_by": model.name}]}
+
+    @router.get("/metrics", response_class=Response)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        return Response(service.metrics.render(), media_type="text/plain; version=0.0.4")
+
+    return router

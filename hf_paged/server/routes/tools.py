@@ -1,0 +1,96 @@
+"""Tool calls. A grammar makes any model write `{"name": ..., "arguments": {...}}`, whatever it was trained on."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from hf_paged.server.errors import ApiError
+from hf_paged.server.grammar.notation import schema_rule
+from hf_paged.server.routes.openai_bodies import ChatBody, Function
+
+_NO_TOOL = '{"name": "no_tool"}'
+_INSTRUCTION = 'Answer with one call to a function, as JSON: {"name": its name, "arguments": an object}.'
+_WAY_OUT = f" If no function is needed, answer {_NO_TOOL}."
+
+
+@dataclass(frozen=True)
+class Toolbox:
+    functions: list[Function]
+    is_optional: bool
+    own_instruction: str | None
+
+    @classmethod
+    def of(cls, body: ChatBody) -> "Toolbox | None":
+        functions, choice = [tool.function for tool in body.tools], body.tool_choice
+        if choice == "none" or (choice == "auto" and not functions):
+            return None
+        if body.response_format and body.response_format.type != "text":
+            raise _misuse("`tools` and `response_format` cannot be combined")
+        if len({function.name for function in functions}) < len(functions):
+            raise _misuse("two of the `tools` have the same name")
+        if choice not in ("auto", "required"):
+            name = choice if isinstance(choice, str) else choice.function.name
+            functions = [function for function in functions if function.name == name]
+        if not functions:
+            raise _misuse("`tool_choice` asks for a function that is not among the `tools`")
+        return cls(functions, choice == "auto", body.tool_prompt)
+
+    @property
+    def instruction(self) -> str:
+        return self.own_instruction or _INSTRUCTION + (_WAY_OUT if self.is_optional else "")
+
+    def definitions(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "type": "function",
+                "function": {"name": each.name, "description": each.description or "", "parameters": _schema(each)},
+            }
+            for each in self.functions
+        ]
+
+    def grammar(self) -> str:
+        branches = [json.dumps(_NO_TOOL)] if self.is_optional else []
+        rules = []
+        for number, function in enumerate(self.functions):
+            branches.append(f'{json.dumps(_opening(function))} arguments_{number} "}}"')
+            rules.append(f"arguments_{number}: {schema_rule(_schema(function), 'tools')}")
+        return "\n".join([f"start: {' | '.join(branches)}", *rules])
+
+
+class CallReader:
+    """Takes the text of one call apart as it comes."""
+
+    def __init__(self, toolbox: Toolbox) -> None:
+        self.name: str | None = None  # Known once the arguments begin.
+        self._names = {_opening(function): function.name for function in toolbox.functions}
+        self._unread = ""
+
+    def push(self, text: str, is_whole: bool, is_last: bool) -> str:
+        """More of the arguments."""
+        self._unread += text
+        if self.name is None:
+            opening = next((opening for opening in self._names if self._unread.startswith(opening)), None)
+            if opening is None:
+                return ""
+            self.name, self._unread = self._names[opening], self._unread.removeprefix(opening)
+        # The last brace may be the one that closes the call.
+        arguments = self._unread if is_last and not is_whole else self._unread.removesuffix("}")
+        self._unread = self._unread[len(arguments) :]
+        return arguments
+
+
+def _opening(function: Function) -> str:
+    return f'{{"name": {json.dumps(function.name)}, "arguments": '
+
+
+def _schema(function: Function) -> dict[str, Any]:
+    schema = function.parameters or function.arguments
+    if not isinstance(schema, dict):
+        schema = {"properties": {}}
+    # Left open, as JSON Schema has it, a model could invent arguments that the function does not take.
+    closed = {"additionalProperties": False} if "properties" in schema else {}
+    return {"type": "object", **closed, **schema}
+
+
+def _misuse(message: str) -> ApiError:
+    return ApiError(422, "tool_error", f"Tool error: {message}")
