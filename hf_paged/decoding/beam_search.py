@@ -158,7 +158,8 @@ class BeamSearch(Decoder):
         for score, beam, reason in self._finished[index][: self.settings.num_returned]:
             steps = beam.steps()
             token_ids, logprobs = [step.token_id for step in steps], [step.logprob for step in steps]
-            rows.append(Row(token_ids, logprobs, reason, score, [first_row + step.parent_row for step in steps]))
+            parents = [first_row + step.parent_row for step in steps]
+            rows.append(Row(token_ids, logprobs, finish_reason=reason, score=score, beam_indices=parents))
         return rows
 
 

@@ -25,7 +25,8 @@ class RunningBatch:
         self._needs_inference_mode = False
         self._max_blocks = 0  # What all jobs together could come to hold.
         self._wanted_blocks = 0
-        self._is_torn = False  # Set while the state is in flux, so an interrupt leaves it set.
+        # Set while the state is in flux, so an interrupt leaves it set. One may have cut the last release short, too.
+        self._is_torn = bool(call.runner.cache.nbytes)
         self._advancing: Job | None = None
 
     def add(self, call: Call, job: Job) -> None:

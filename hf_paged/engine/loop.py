@@ -30,9 +30,11 @@ class Loop:
         self.num_blocks = 0  # The cap that the latest call was given.
         self.fatal_error: BaseException | None = None  # Once set, no step can ever run again.
         self.reported_fallbacks: set[str] = set()
+        self._is_closed = False
         self._opening = threading.Lock()
         self._changed = threading.Condition()
-        self._stepper: int | None = None  # The thread that has the turn.
+        self._stepper: int | None = None  # The thread that has claimed the turn. An interrupt may leave it set.
+        self._working = threading.Lock()  # Held while the turn is in use, and never left held.
         self._arrivals: deque[tuple[Call, Job]] = deque()
         self._aborts: deque[Job] = deque()
         self._unattended: deque[Job] = deque()
@@ -44,7 +46,7 @@ class Loop:
 
     def open_call(self, family: Family) -> Call:
         """Look at the model as it is now. Raises `Unsupported` if the engine cannot serve it."""
-        if self._stepper == threading.get_ident():
+        if self._is_inside_step():
             raise Unsupported("the call comes from a callback or hook of a step of this same engine")
         with self._opening:
             model, config = BoundModel(family), self.config
@@ -77,24 +79,21 @@ class Loop:
     def abort(self, jobs: Iterable[Job]) -> None:
         """End those that are unfinished, within a step. It never waits, as a garbage collection may call it."""
         self._aborts.extend(job for job in jobs if not job.is_done)
-        while self._aborts and self._take_turn():
-            self._give_turn()
+        while self._take_turn():
+            self._use_turn(lambda: True)
+            if not self._aborts:
+                break
 
     def run_until(self, is_satisfied: Callable[[], bool]) -> None:
-        if self._stepper == threading.get_ident():
+        if self._is_inside_step():
             raise RuntimeError("a callback or hook cannot wait for the engine whose step it is part of")
         try:
             with self._changed:
                 self._changed.wait_for(lambda: is_satisfied() or self._take_turn())
-            while not is_satisfied():
-                self._settle()
-                if self.batch:
-                    self.batch.step()
-                with self._changed:
-                    self._changed.notify_all()
-        finally:
             if self._stepper == threading.get_ident():
-                self._give_turn()
+                self._use_turn(is_satisfied)
+        finally:
+            if self._aborts:
                 self.abort(())
 
     def close(self) -> None:
@@ -103,23 +102,34 @@ class Loop:
         for job in jobs:
             job.finish(RuntimeError("the engine was closed while this request was running"))
         self._aborts.extend(jobs)
+        self._is_closed = True
         with self._changed:
             self._changed.wait_for(self._take_turn)
-        self._drop_batch()
-        self._give_turn()
+        self._use_turn(lambda: True)
         if worker := self._worker:
             worker.join()
 
     def _take_turn(self) -> bool:
         with self._changed:
-            if self._stepper is not None:
+            if self._stepper not in (None, threading.get_ident()) or self._working.locked():
                 return False
             self._stepper = threading.get_ident()
             return True
 
-    def _give_turn(self) -> None:
+    def _is_inside_step(self) -> bool:
+        return self._stepper == threading.get_ident() and self._working.locked()
+
+    def _use_turn(self, is_satisfied: Callable[[], bool]) -> None:
         try:
-            self._settle()
+            with self._working:
+                self._stepper = threading.get_ident()
+                self._settle()
+                while not is_satisfied():
+                    if self.batch:
+                        self.batch.step()
+                    self._settle()
+                    with self._changed:
+                        self._changed.notify_all()
         finally:
             with self._changed:
                 self._stepper = None
@@ -138,7 +148,11 @@ class Loop:
                 self.batch.rest()
         while self._arrivals and self._admit(*self._arrivals[0]):
             self._arrivals.popleft()
-        if self.batch and not self.batch.jobs and (not self.config.frozen_weights or self.batch.has_shrunk):
+        if (
+            self.batch
+            and not self.batch.jobs
+            and (self._is_closed or self.batch.has_shrunk or not self.config.frozen_weights)
+        ):
             self._drop_batch()
 
     def _admit(self, call: Call, job: Job) -> bool:
