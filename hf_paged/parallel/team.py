@@ -1,0 +1,181 @@
+"""The ranks that share a model, and the collectives between them."""
+
+import os
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.nn import functional
+
+from hf_paged.parallel.lifeline import FOREVER, Lifeline, RankFailure, sever
+
+_SILENCE_BETWEEN_MACHINES = timedelta(seconds=8)
+_WAIT_SLICE = timedelta(seconds=0.5)
+_VERDICT_SECONDS = 3
+# A message goes in one broadcast if it fits this many int32, its length included, and otherwise in two.
+_FRAME_LEN = 1024
+
+
+class Team:
+    """All ranks of the default process group, with groups of its own, so that its traffic never meets the script's.
+
+    Messages always go by gloo: a rank that waits for one must sleep, and one that waits in NCCL keeps its GPU and a
+    core spinning.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+        self.device = device
+        self.num_local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", self.size))
+        self.calls: Counter[str] = Counter()  # By collective. A replayed CUDA graph adds nothing.
+        self.bytes: Counter[str] = Counter()
+        self._stepper: int | None = None
+        patience = FOREVER if self.num_local_ranks == self.size else _SILENCE_BETWEEN_MACHINES
+        groups: list[Any] = [distributed.new_group(backend="gloo", timeout=FOREVER) for _ in range(2)]
+        self.lifeline = Lifeline(groups[0], patience)
+        self._host = self._devices = groups[1]
+        weakref.finalize(self, _leave, self.lifeline, self.rank, groups, os.getpid())
+        if device.type == "cuda":
+            # `device_id` connects the ranks now: that could not happen while a graph is being captured.
+            self._devices = nccl = distributed.new_group(backend="nccl", device_id=device)
+            # Aborting frees a stream that waits for a lost rank. It may itself block, so it gets a thread.
+            self.lifeline.listen(lambda _: _start_abort(nccl))
+
+    def check(self) -> None:
+        if self.lifeline.cause:
+            raise RankFailure(self.lifeline.cause)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Work that no rank can leave without stranding the others, who are told why if one does."""
+        try:
+            yield
+        except BaseException as error:
+            self.lifeline.end(_describe(self.rank, error))
+            self.lifeline.wait_until_told()
+            raise
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """The model's collectives run only in here, where all ranks are known to hold the same tokens."""
+        self._stepper = threading.get_ident()
+        try:
+            yield
+            if self.device.type == "cuda" and self.rank == 0:
+                # An aborted collective leaves garbage, and no token may be chosen from that.
+                torch.cuda.current_stream(self.device).synchronize()
+                self.check()
+        finally:
+            self._stepper = None
+
+    def send(self, message: Tensor) -> None:
+        """From rank 0 to all others: a run of int32."""
+        framed = torch.cat((message.new_tensor([len(message)]), message))
+        self._broadcast(functional.pad(framed[:_FRAME_LEN], (0, max(0, _FRAME_LEN - len(framed)))))
+        if len(framed) > _FRAME_LEN:
+            self._broadcast(framed[_FRAME_LEN:])
+
+    def receive(self) -> Tensor:
+        framed = self._broadcast(torch.empty(_FRAME_LEN, dtype=torch.int32, device="cpu"))
+        if (end := int(framed[0]) + 1) > _FRAME_LEN:
+            framed = torch.cat((framed, self._broadcast(framed.new_empty(end - _FRAME_LEN))))
+        return framed[1:end]
+
+    def wait_for_all(self) -> None:
+        self.compare([0])
+
+    def compare(self, values: list[int]) -> list[list[int]]:
+        """Every rank's values."""
+        own = torch.tensor(values, dtype=torch.int64, device="cpu")
+        everyone = [torch.empty_like(own) for _ in range(self.size)]
+        self._run("all_gather", own, self._host.allgather, [everyone], [own])
+        return [row.tolist() for row in everyone]
+
+    def sum(self, part: Tensor) -> Tensor:
+        """The sum over all ranks, which may overwrite `part`."""
+        self._check_stepping()
+        part = part.contiguous()
+        self._run("all_reduce", part, self._devices.allreduce, [part])
+        return part
+
+    def gather_columns(self, part: Tensor, widths: list[int]) -> Tensor:
+        """On rank 0 all ranks' parts side by side, and elsewhere the rank's own."""
+        self._check_stepping()
+        if not part.numel():
+            return part.new_empty((*part.shape[:-1], sum(widths)))
+        padded = functional.pad(part, (0, max(widths) - part.shape[-1])).contiguous()  # A gather takes one shape.
+        parts = [torch.empty_like(padded) for _ in widths] if self.rank == 0 else []
+        self._run("gather", padded, self._devices.gather, parts, padded, 0)
+        return torch.cat([x[..., :width] for x, width in zip(parts, widths, strict=True)], -1) if parts else part
+
+    def _check_stepping(self) -> None:
+        if self._stepper != threading.get_ident():
+            raise RuntimeError(
+                "a sharded model runs only through generate() and its engine: each rank holds a slice of the weights. "
+                "For forward() or training, load it with tp_size=1"
+            )
+
+    def _broadcast(self, tensor: Tensor) -> Tensor:
+        self._run("broadcast", tensor, self._host.broadcast, tensor, 0)
+        return tensor
+
+    def _run(self, name: str, payload: Tensor, start: Any, *arguments: Any) -> None:
+        self.check()
+        self.calls[name] += 1
+        self.bytes[name] += payload.nbytes
+        try:
+            work = start(*arguments)
+            if payload.is_cuda:
+                work.wait()  # Only orders the streams, so it can be captured.
+            else:
+                self._wait(work)
+        except RuntimeError as error:
+            if not self.lifeline.has_ended.wait(_VERDICT_SECONDS):  # It knows which rank it was, and why.
+                raise
+            raise RankFailure(self.lifeline.cause) from (error if payload.is_cuda else None)
+
+    def _wait(self, work: Any) -> None:
+        """In slices, so that Ctrl-C gets through."""
+        try:
+            while True:
+                # Rank 0 may end right after its last message, which then gets one more slice to arrive.
+                had_ended = self.lifeline.cause is not None
+                with suppress(RuntimeError):
+                    work.wait(_WAIT_SLICE)
+                if work.is_completed():
+                    work.wait()
+                    return
+                if had_ended:
+                    self.check()
+        except BaseException:
+            sever(self._host)
+            raise
+
+
+def _describe(rank: int, error: BaseException) -> str:
+    return f"rank {rank} raised {type(error).__name__}: {error}".removesuffix(": ")
+
+
+def _start_abort(nccl: Any) -> None:
+    with suppress(RuntimeError):  # The interpreter is ending, and starts no more threads.
+        threading.Thread(target=nccl.abort, name="hf-paged-abort", daemon=True).start()
+
+
+def _leave(lifeline: Lifeline, rank: int, groups: list[Any], process_id: int) -> None:
+    """Runs when the model is freed or the script ends."""
+    if os.getpid() != process_id:
+        return
+    uncaught = getattr(sys, "last_value", None)
+    ended = f"rank {rank} has ended or dropped the model; every rank must make the same calls"
+    lifeline.end(_describe(rank, uncaught) if uncaught else ended)
+    lifeline.wait_until_told()
+    while groups:
+        with suppress(ValueError, AssertionError):  # The script has destroyed all groups already.
+            distributed.destroy_process_group(groups.pop())
