@@ -11,6 +11,14 @@ import hf_paged
 from tests.tiny import SHAPES, VOCAB, left_padded, random_prompts, served, stock_model, until_eos
 
 cached_model = functools.cache(stock_model)
+MAY_BAN_EOS = (
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "encoder_no_repeat_ngram_size",
+    "bad_words_ids",
+    "suppress_tokens",
+    "begin_suppress_tokens",
+)
 PREEMPTION = [{"preemption": "recompute"}, {"preemption": "swap"}, {"preemption": "swap", "swap_blocks": 5}]
 
 
@@ -32,6 +40,8 @@ def draw_settings(rng):
         "renormalize_logits": True,
     }
     settings |= {name: value for name, value in optional.items() if rng.random() < 0.15}
+    if "exponential_decay_length_penalty" in settings:  # transformers 5.17 makes NaN of a banned EOS here.
+        settings = {name: value for name, value in settings.items() if name not in MAY_BAN_EOS}
     if rng.random() < 0.5:
         settings["num_beams"] = rng.randint(2, 5)
         settings["num_return_sequences"] = rng.randint(1, settings["num_beams"])
