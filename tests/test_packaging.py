@@ -1,0 +1,50 @@
+"""Installing from each kind of source, and running outside the checkout."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.cli.tiny_checkpoint import save_tiny_checkpoint
+
+ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.slow
+
+
+def run(*command, cwd, **variables):
+    environment = os.environ | {"HF_PAGED_CUDA": "0"} | variables
+    done = subprocess.run(
+        [sys.executable, *map(str, command)], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+@pytest.fixture(scope="module")
+def distributions(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("dist")
+    run("-m", "build", "--outdir", folder, ROOT, cwd=folder)
+    return folder
+
+
+def test_the_wheel_holds_the_package_alone(distributions):
+    names = zipfile.ZipFile(next(distributions.glob("*.whl"))).namelist()
+    assert all(name.startswith(("hf_paged/", "hf_paged-")) for name in names)
+    assert any(name.startswith("hf_paged/_cpu.") for name in names)
+
+
+@pytest.mark.parametrize("kind", ["*.whl", "*.tar.gz", "git"])
+def test_an_install_generates_on_its_own_kernels(kind, distributions, tmp_path):
+    source = f"git+{ROOT.as_uri()}" if kind == "git" else next(distributions.glob(kind))
+    site = tmp_path / "site"
+    run("-m", "pip", "install", "--no-deps", "--target", site, source, cwd=tmp_path)
+    place = run("-c", "import hf_paged._cpu as m; print(m.__file__)", cwd=tmp_path, PYTHONPATH=str(site)).stdout
+    assert place.startswith(str(site))
+    arguments = "generate", "--model", save_tiny_checkpoint(tmp_path / "model"), "--max-new-tokens", 3, "Hello"
+    done = run(site / "bin/hf-paged", *arguments, cwd=tmp_path, PYTHONPATH=str(site), CUDA_VISIBLE_DEVICES="")
+    assert json.loads(done.stdout)["generated_tokens"] > 0
+    assert "cpu-" in done.stderr
