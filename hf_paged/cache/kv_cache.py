@@ -47,6 +47,10 @@ class PagedKVCache(KVBlocks):
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
 
+    @property
+    def has_swapped(self) -> bool:
+        return bool(self._swapped)
+
     def grow(self, num_blocks: int) -> None:
         # A layer at a time, so that only one is ever held twice.
         for index, old in enumerate(self.layers):

@@ -1,13 +1,149 @@
 """Running a command on one rank or several."""
 
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from shutil import rmtree
+from tempfile import mkdtemp
 from typing import Any
 
 from hf_paged.cli.parsing import UserError
 
+# For a rank that this module started: its end of a socket to rank 0, and the folder in which the ranks meet.
+_LINK, _MEETING = "HF_PAGED_SHARD_LINK", "HF_PAGED_SHARD_MEETING"
+_EXIT_SECONDS = 3
+
 
 def run_sharded(num_shard: int, load: Callable[[int], Any], lead: Callable[[Any], int]) -> int:
-    """Every rank calls `load(tp_size)`. Only the first calls `lead(model)`, and the others follow its steps."""
-    if num_shard != 1:
-        raise UserError("--num-shard must be 1")
-    return lead(load(1))
+    """Every rank calls `load(tp_size)`. Only the first calls `lead(model)`, and the others follow its steps.
+
+    Unless a launcher has started the others, they are started by running this process's command line again, with no
+    stdin or stdout.
+    """
+    if num_shard < 1:
+        raise UserError(f"--num-shard must be at least 1, not {num_shard}")
+    if num_shard == 1:
+        return lead(load(1))
+    if _LINK in os.environ:
+        return _run_started_rank(num_shard, load)
+    from hf_paged.parallel.launch import num_launched, rank_starter
+    from hf_paged.parallel.lifeline import RankFailure
+
+    if num_launched() not in (1, num_shard):
+        raise UserError(f"the launcher started {num_launched()} processes; pass --num-shard {num_launched()}")
+    ranks = _StartedRanks(num_shard)
+    token = rank_starter.set(ranks.start if num_launched() == 1 else None)
+    try:
+        return _take_part(load(num_shard), lead)
+    except RankFailure as failure:
+        raise UserError(str(failure)) from failure
+    finally:
+        rank_starter.reset(token)
+        ranks.stop()
+
+
+def _take_part(model: Any, lead: Callable[[Any], int]) -> int:
+    from hf_paged.models import family_of
+
+    loop = model._paged_loop
+    if loop.team.rank:
+        loop.follow(family_of(model))
+        return 0
+    loop.lead_alone()
+    with loop.team.together():
+        status = lead(model)
+    loop.dismiss()
+    return status
+
+
+class _StartedRanks:
+    def __init__(self, num_shard: int) -> None:
+        self._num_shard = num_shard
+        self._ranks: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
+        self._meeting: str | None = None
+
+    def start(self) -> None:
+        import torch
+
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, torch.get_num_threads() // self._num_shard))
+        self._meeting = mkdtemp(prefix="hf-paged-")
+        size = str(self._num_shard)
+        os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # Nothing outside the machine is to reach them.
+            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+        shared = {"OMP_NUM_THREADS": str(torch.get_num_threads()), _MEETING: self._meeting}
+        for rank in range(1, self._num_shard):
+            link, far_end = socket.socketpair()
+            with far_end:
+                process = subprocess.Popen(
+                    [sys.executable, *sys.orig_argv[1:]],
+                    env=os.environ
+                    | shared
+                    | {"RANK": str(rank), "LOCAL_RANK": str(rank), _LINK: str(far_end.fileno())},
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[far_end.fileno()],
+                    start_new_session=True,  # Ctrl-C is for rank 0, which may want to finish its requests first.
+                )
+            self._ranks.append((process, link))
+        # torch would wait half an hour, deaf to Ctrl-C, for a rank that is already dead.
+        for rank, (process, link) in enumerate(self._ranks, start=1):
+            if not link.recv(1):
+                raise UserError(f"rank {rank} ended with status {process.wait()} before it joined the others")
+        _meet(self._meeting)
+
+    def stop(self) -> None:
+        for _, link in self._ranks:
+            link.close()
+        for process, _ in self._ranks:
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_EXIT_SECONDS)
+            process.kill()
+            process.wait()
+        if self._meeting:
+            rmtree(self._meeting, ignore_errors=True)
+
+
+def _run_started_rank(num_shard: int, load: Callable[[int], Any]) -> int:
+    link, meeting = socket.socket(fileno=int(os.environ[_LINK])), os.environ[_MEETING]
+    # A service manager signals every process, and rank 0 needs this one until its requests are done.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=partial(_exit_with_rank_zero, link, meeting), daemon=True).start()
+    from torch import distributed
+
+    from hf_paged.parallel.launch import rank_starter
+
+    def join() -> None:
+        link.send(b"!")
+        _meet(meeting)
+
+    rank_starter.set(join)
+    try:
+        return _take_part(load(num_shard), lambda _: 0)
+    except Exception:
+        if not distributed.is_initialized():
+            raise
+        return 1  # Rank 0 has been told the cause, and reports it.
+
+
+def _exit_with_rank_zero(link: socket.socket, meeting: str) -> None:
+    with suppress(OSError):
+        link.recv(1)  # Nothing is ever sent: it returns when rank 0 closes its end, or dies.
+    rmtree(meeting, ignore_errors=True)
+    os._exit(0)
+
+
+def _meet(folder: str) -> None:
+    """Through a file, so that no port can be taken or left open."""
+    from torch import distributed
+
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    distributed.init_process_group("gloo", Path(folder, "store").as_uri(), rank=rank, world_size=size)

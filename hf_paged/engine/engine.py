@@ -106,7 +106,7 @@ class Engine:
         return Stats(
             backend=loop.runner.ops.name if loop.runner else "none",
             blocks_total=batch.scheduler.pool.num_blocks if batch else loop.num_blocks,
-            blocks_used=batch.scheduler.pool.num_used if batch else 0,
+            blocks_used=loop.blocks_used,
             **asdict(loop.counters),
         )
 

@@ -36,6 +36,8 @@ class Job:
         self.is_done = False
         self.error: BaseException | None = None
         self.on_progress: Callable[[], None] | None = None
+        # On the ranks whose decoder only mirrors rank 0's, this gets each step's tokens.
+        self.on_mirrored_step: Callable[[list[int]], None] | None = None
 
         limits, max_new_tokens = call.limits, decoder.settings.max_new_tokens
         for prompt in decoder.prompts:

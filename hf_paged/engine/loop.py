@@ -7,14 +7,16 @@ from collections.abc import Callable, Iterable
 from os import urandom
 from typing import Any
 
+from hf_paged.cache.kv_cache import CacheLayout
 from hf_paged.engine.batch import RunningBatch
 from hf_paged.engine.config import PagedConfig
 from hf_paged.engine.job import Call, Job
-from hf_paged.engine.plan import Counters
+from hf_paged.engine.plan import Counters, Limits
 from hf_paged.engine.runner import Runner
 from hf_paged.engine.sizing import plan_limits
 from hf_paged.models.bound import BoundModel, Unsupported
 from hf_paged.models.family import Family
+from hf_paged.ops.interface import Ops
 from hf_paged.ops.selection import select_ops
 from hf_paged.ops.selfcheck import HeadShape
 
@@ -44,6 +46,10 @@ class Loop:
         """A copy of the model gets an engine of its own."""
         return Loop, (self.config,)
 
+    @property
+    def blocks_used(self) -> int:
+        return batch.scheduler.pool.num_used if (batch := self.batch) else 0
+
     def open_call(self, family: Family) -> Call:
         """Look at the model as it is now. Raises `Unsupported` if the engine cannot serve it."""
         if self._is_inside_step():
@@ -55,11 +61,11 @@ class Loop:
                 shape = HeadShape(
                     layout.dtype, layout.num_heads, layout.num_kv_heads, layout.head_dim, layout.block_size
                 )
-                self.runner = Runner(layout, select_ops(config.backend, set(layout.devices), shape))
+                self.runner = self._new_runner(layout, select_ops(config.backend, set(layout.devices), shape))
             if (batch := self.batch) and batch.runner is self.runner:
                 limits = batch.scheduler.limits
             else:
-                limits = plan_limits(config, layout, model.vocab_size)
+                limits = self._plan_limits(layout, model.vocab_size)
             self.num_blocks = limits.num_blocks
             return Call(model, self.runner, limits, model.fingerprint() if config.frozen_weights else urandom(16))
 
@@ -109,6 +115,19 @@ class Loop:
         if worker := self._worker:
             worker.join()
 
+    def _new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
+        return Runner(layout, ops)
+
+    def _plan_limits(self, layout: CacheLayout, vocab_size: int) -> Limits:
+        return plan_limits(self.config, layout, vocab_size)
+
+    def _step(self) -> None:
+        if self.batch:
+            self.batch.step()
+
+    def _end_turn(self) -> None:
+        """The last thing done with the turn, once the batch has settled."""
+
     def _take_turn(self) -> bool:
         with self._changed:
             if self._stepper not in (None, threading.get_ident()) or self._working.locked():
@@ -125,11 +144,11 @@ class Loop:
                 self._stepper = threading.get_ident()
                 self._settle()
                 while not is_satisfied():
-                    if self.batch:
-                        self.batch.step()
+                    self._step()
                     self._settle()
                     with self._changed:
                         self._changed.notify_all()
+                self._end_turn()
         finally:
             with self._changed:
                 self._stepper = None

@@ -11,10 +11,13 @@ def write_order(writer: Writer, order: Order) -> None:
     plan, packed = order.plan, order.packed
     writer.numbers(plan.dropped_swaps)
     writer.numbers([len(plan.swap_outs), len(plan.swap_ins), len(order.embeddings), plan.num_tokens, order.is_replayed])
-    for ticket, *lists in (*plan.swap_outs, *plan.swap_ins):
+    for ticket, blocks in plan.swap_outs:
         writer.number(ticket)
-        for numbers in lists:
-            writer.numbers(numbers)
+        writer.numbers(blocks)
+    for ticket, positions, blocks in plan.swap_ins:
+        writer.number(ticket)
+        writer.numbers(positions)
+        writer.numbers(blocks)
     for first_row, given in order.embeddings:
         writer.number(first_row)
         writer.tensor(given.float())

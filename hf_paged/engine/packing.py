@@ -33,6 +33,15 @@ class PackedStep(NamedTuple):
         return values[end - 2 * self.num_copies : end].view(-1, 2)
 
 
+class Order(NamedTuple):
+    """All that a runner needs for a step. Of the plan it reads only the swaps and the number of tokens."""
+
+    plan: Plan
+    packed: PackedStep | None
+    is_replayed: bool  # From a CUDA graph.
+    embeddings: list[tuple[int, Tensor]]
+
+
 def pack(plan: Plan, block_size: int, num_padding: int = 0) -> PackedStep:
     """Padding sequences have one token, which is written nowhere and gets logits."""
     token_ids, positions, slots, context_lens, table_starts, logit_rows, tables = (array("i") for _ in range(7))

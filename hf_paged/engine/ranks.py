@@ -91,15 +91,15 @@ def _set_fatal_error(reference: "weakref.ref[_Rank]", cause: str) -> None:
 class _Announcer:
     """What the leader's loop and its runners share."""
 
-    def __init__(self, team: Team, counters: Counters) -> None:
+    def __init__(self, team: Team) -> None:
         self.team = team
         self.reporter = Reporter()
         self.blocks_used = 0
-        self._counters = counters
+        self.counters = Counters()
 
     def send(self, runner: Runner | None, runner_id: int = 0, order: Order | None = None) -> None:
         writer = Writer()
-        writer.numbers([self.blocks_used, *astuple(self._counters)], "q")
+        writer.numbers([self.blocks_used, *astuple(self.counters)], "q")
         num_blocks, has_swapped = (runner.cache.num_blocks, runner.cache.has_swapped) if runner else (0, False)
         writer.numbers([num_blocks, has_swapped, runner_id, order is not None])
         self.reporter.write(writer)
@@ -124,10 +124,12 @@ class _LeadingRunner(Runner):
 
 class Leader(_Rank):
     def __init__(self, config: PagedConfig, family: Family) -> None:
-        self._announcer: _Announcer
+        assert family.shard
+        self._announcer = _Announcer(family.shard.team)
         self._is_mirrored = True
         self._submitting = threading.Lock()
         super().__init__(config, family)
+        self.counters = self._announcer.counters
 
     def lead_alone(self) -> None:
         """From now on the others only `follow`: they make no calls, and get no results."""
@@ -160,8 +162,6 @@ class Leader(_Rank):
         return unfinished
 
     def _new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
-        if not self._num_runners:
-            self._announcer = _Announcer(self.team, self.counters)
         return _LeadingRunner(layout, ops, self._announcer, self._next_runner_id(layout))
 
     def _step(self) -> None:
@@ -169,15 +169,11 @@ class Leader(_Rank):
         with self.team.together():  # Only an interrupt gets out of a step.
             super()._step()
 
-    def _give_turn(self) -> None:
-        try:
-            self._settle()
-            if self._announcer.reporter.has_awaited_news():
-                self._announcer.blocks_used = self.blocks_used
-                with suppress(RankFailure), self.team.together():  # This rank's results are whole all the same.
-                    self._announcer.send(self.batch and self.batch.runner)
-        finally:
-            super()._give_turn()
+    def _end_turn(self) -> None:
+        if self._announcer.reporter.has_awaited_news():
+            self._announcer.blocks_used = self.blocks_used
+            with suppress(RankFailure), self.team.together():  # This rank's results are whole all the same.
+                self._announcer.send(self.batch.runner if self.batch else None)
 
 
 class Follower(_Rank):
@@ -186,7 +182,6 @@ class Follower(_Rank):
         self._call: Call | None = None
         self._runner_ids: weakref.WeakKeyDictionary[Runner, int] = weakref.WeakKeyDictionary()
         self._blocks_used = 0
-        self._has_settled_jobs = False
         super().__init__(config, family)
 
     @property
@@ -219,12 +214,10 @@ class Follower(_Rank):
 
     def _settle(self) -> None:
         while self._arrivals:
-            self._has_settled_jobs = True
             self._call, job = self._arrivals.popleft()
             with self._failing_jobs():
                 self._mirror.add(job)
         if self._aborts:
-            self._has_settled_jobs = True
             while self._aborts:
                 self._aborts.popleft().finish()
             self._mirror.drop_finished()
@@ -232,9 +225,7 @@ class Follower(_Rank):
             self._call = None
 
     def _step(self) -> None:
-        if self._has_settled_jobs:  # Perhaps that was all that the caller waited for, and no message will come.
-            self._has_settled_jobs = False
-        elif self._call:
+        if self._call:
             with self._failing_jobs():
                 self._obey(self._call)
 
@@ -263,8 +254,8 @@ class Follower(_Rank):
         order = read_order(reader)
         if runner_id != self._runner_ids[runner] or (order.is_replayed and not runner.can_replay(model)):
             raise ValueError(
-                "this rank and rank 0 differ in dtype, autocast or hooks; make the same changes on every rank, and none "
-                "while requests are running"
+                "this rank and rank 0 differ in dtype, autocast or hooks; make the same changes on every rank, and "
+                "none while requests are running"
             )
         with torch.inference_mode(model.needs_inference_mode), model.modes(), self.team.stepping():
             runner.follow_streams()

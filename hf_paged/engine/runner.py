@@ -7,7 +7,7 @@ from torch import Tensor
 
 from hf_paged.cache.kv_cache import CacheLayout, PagedKVCache
 from hf_paged.engine.graphs import MAX_GRAPH_ROWS, CudaRecorder, DecodeGraphs, bucket_size
-from hf_paged.engine.packing import pack, unpack
+from hf_paged.engine.packing import Order, pack, unpack
 from hf_paged.engine.plan import Plan
 from hf_paged.models.bound import BoundModel
 from hf_paged.ops.interface import Ops
@@ -36,18 +36,27 @@ class Runner:
 
     def run(self, model: BoundModel, plan: Plan, embeddings: list[tuple[int, Tensor]]) -> Tensor | None:
         """The logits of the plan's chunks, in their order, if it has any chunks."""
-        ops, cache, block_size = self.ops, self.cache, self.cache.layout.block_size
+        is_decode = len(plan.chunks) == plan.num_tokens and all(chunk.num_logits for chunk in plan.chunks)
+        is_replayed = is_decode and plan.num_tokens <= MAX_GRAPH_ROWS and not embeddings and self.can_replay(model)
+        num_padding = bucket_size(plan.num_tokens) - plan.num_tokens if is_replayed else 0
+        packed = pack(plan, self.cache.layout.block_size, num_padding) if plan.chunks else None
+        return self.carry_out(model, Order(plan, packed, is_replayed, embeddings))
+
+    def can_replay(self, model: BoundModel) -> bool:
+        return self.graphs is not None and not self.graphs.has_failed and model.graph_key is not None
+
+    def carry_out(self, model: BoundModel, order: Order) -> Tensor | None:
+        ops, cache, (plan, packed, is_replayed, embeddings) = self.ops, self.cache, order
         for ticket in plan.dropped_swaps:
             cache.drop_swapped(ticket)
         for swap_out in plan.swap_outs:
             cache.swap_out(*swap_out)
         for swap_in in plan.swap_ins:
             cache.swap_in(*swap_in)
-        if not plan.chunks:
+        if packed is None:
             return None
 
-        graphs = None if embeddings else self._graphs_for(model, plan)
-        packed = pack(plan, block_size, bucket_size(plan.num_tokens) - plan.num_tokens if graphs else 0)
+        graphs = self.graphs if is_replayed else None
         if graphs:
             values = graphs.load(packed, model.graph_key)
         elif model.device.type == "cuda":
@@ -61,8 +70,3 @@ class Runner:
             return model.logits(ops, cache, inputs)
         hidden = graphs.run(packed.shape.num_tokens, partial(model.hidden_states, ops, cache))
         return model.head(ops, cache, inputs, hidden[: plan.num_tokens])
-
-    def _graphs_for(self, model: BoundModel, plan: Plan) -> DecodeGraphs | None:
-        if self.graphs is None or self.graphs.has_failed or not len(plan.chunks) == plan.num_tokens <= MAX_GRAPH_ROWS:
-            return None
-        return self.graphs if model.graph_key and all(chunk.num_logits for chunk in plan.chunks) else None

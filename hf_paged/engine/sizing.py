@@ -25,12 +25,13 @@ _CGROUP_FILES = (
 )
 
 
-def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int) -> Limits:
+def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int, num_local_ranks: int = 1) -> Limits:
+    """The ranks on one machine share its host memory."""
     on_cpu = all(device.type == "cpu" for device in layout.devices)
     max_batch_tokens = config.max_batch_tokens or (512 if on_cpu else 4096)
     activation_bytes = max_batch_tokens * layout.num_heads * layout.head_dim * _HIDDEN_COPIES * layout.dtype.itemsize
     activation_bytes += config.max_sequences * vocab_size * _LOGIT_COPIES * 4
-    num_blocks = config.num_blocks or _blocks_that_fit(config.cache_memory, layout, activation_bytes)
+    num_blocks = config.num_blocks or _blocks_that_fit(config.cache_memory, layout, activation_bytes, num_local_ranks)
     if num_blocks < 1:
         raise ValueError(
             f"the cache has no room for one block of {layout.block_bytes} bytes; free memory or raise cache_memory"
@@ -41,7 +42,7 @@ def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int) -> Li
     if config.preemption == "recompute" or (config.preemption == "auto" and on_cpu and config.swap_blocks is None):
         swap_blocks = 0
     elif config.swap_blocks is None:
-        swap_blocks = min(_SWAP_BYTES, free_host_bytes() // 4) // layout.block_bytes
+        swap_blocks = min(_SWAP_BYTES, free_host_bytes() // (4 * num_local_ranks)) // layout.block_bytes
     else:
         swap_blocks = config.swap_blocks
     retained = num_blocks if config._is_sized else _RETAINED_BYTES[config.frozen_weights] // layout.block_bytes
@@ -56,7 +57,9 @@ def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int) -> Li
     )
 
 
-def _blocks_that_fit(cache_memory: str | float | None, layout: CacheLayout, activation_bytes: int) -> int:
+def _blocks_that_fit(
+    cache_memory: str | float | None, layout: CacheLayout, activation_bytes: int, num_local_ranks: int
+) -> int:
     if isinstance(cache_memory, str):
         return cache_bytes(cache_memory, 0) // layout.block_bytes
     fits = []
@@ -67,7 +70,7 @@ def _blocks_that_fit(cache_memory: str | float | None, layout: CacheLayout, acti
             free, share = torch.cuda.mem_get_info(device)[0] + cached, _GPU_SHARE
             free = max(free - activation_bytes, free // 4)
         else:
-            free, share = free_host_bytes(), _HOST_SHARE
+            free, share = free_host_bytes() // num_local_ranks, _HOST_SHARE
         fits.append(cache_bytes(cache_memory or share, free) // (num_layers * layout.layer_block_bytes))
     return min(fits)
 

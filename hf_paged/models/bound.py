@@ -31,7 +31,7 @@ class BoundModel:
         if obstacle := family.patch_layers() or family.unsupported() or _module_obstacle(family, self._modules):
             raise Unsupported(obstacle)
         self.device = _execution_device(family.embedding)
-        self.vocab_size: int = family.embedding.weight.shape[0]
+        self.vocab_size: int = family.shard.widths.vocabulary if family.shard else family.embedding.weight.shape[0]
         self._layer_devices = tuple(_execution_device(layer.self_attn.k_proj) for layer in family.layers)
         kinds = sorted({device.type for device in self._layer_devices})
         self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
@@ -50,9 +50,8 @@ class BoundModel:
         dtypes = getattr(family.layers[0].self_attn.k_proj, "weight", None), family.embedding.weight
         dtype = next((x.dtype for x in dtypes if isinstance(x, Tensor) and x.dtype in DTYPES), dtypes[1].dtype)
         dtype = self.autocast.get(self._layer_devices[0].type, dtype)
-        return CacheLayout(
-            self._layer_devices, dtype, family.num_heads, family.num_kv_heads, family.head_dim, block_size
-        )
+        own = family.shard.partition if family.shard else family
+        return CacheLayout(self._layer_devices, dtype, own.num_heads, own.num_kv_heads, family.head_dim, block_size)
 
     def fingerprint(self) -> bytes:
         """Changes with the adapter in use, and with most changes to the weights."""
@@ -115,7 +114,7 @@ class BoundModel:
         step = PagedStep(ops, cache, inputs.batch, self._plain)
         hidden = self.family.enter(step, self._embed(inputs), inputs.positions)
         if ops not in self._stacks:
-            layers = self._layer_weights
+            layers = None if self.family.shard else self._layer_weights  # A stack cannot stop to sum over the ranks.
             self._stacks[ops] = ops.layer_stack(layers, self.family.head_dim) if layers else None
         if (stack := self._stacks[ops]) and hidden.dtype == cache.layers[0].dtype:
             return stack(hidden[0], cache, inputs.batch, step.rope, inputs.logit_rows)
@@ -176,6 +175,8 @@ def _module_obstacle(family: Family, modules: list[nn.Module]) -> str | None:
         model.model, f"{family.prefix}Model"
     ):
         return "the model's class has its own forward"
+    if family.shard and (replaced := family.shard.find_replaced(family.split_modules)):
+        return f"a sharded layer has been wrapped, resized or replaced ({type(replaced).__name__})"
     for module in modules:
         if module.training and isinstance(module, nn.Dropout) and module.p:
             return "dropout is live; call model.eval()"

@@ -9,6 +9,8 @@ from hf_paged.models.inspection import has_stock_code, runs_class_forward
 from hf_paged.models.step import PagedStep, PlainModules
 from hf_paged.models.subclassing import add_mixin
 from hf_paged.ops.interface import LayerWeights, Norm
+from hf_paged.parallel.partition import Split, Widths
+from hf_paged.parallel.shard import shard_of
 
 
 class Family(ABC):
@@ -17,20 +19,32 @@ class Family(ABC):
     prefix: ClassVar[str]  # Of transformers' class names.
     layer_mixin: ClassVar[type]
     attention_mixin: ClassVar[type]
+    layer_splits: ClassVar[dict[str, Split]]  # How a layer's modules shard. Every rank holds the others whole.
 
     embedding: Any
     layers: list[Any]
     num_heads: int
     num_kv_heads: int
+    mlp_width: int
     max_positions: int | None = None
     window: int | None = None  # A sliding window. The engine serves the sequences that never outgrow it.
 
     def __init__(self, model: Any) -> None:
         self.model = model
+        self.shard = shard_of(model)
 
     @property
     def head_dim(self) -> int:
         return int(self.layers[0].self_attn.head_dim)
+
+    @property
+    def widths(self) -> Widths:
+        return Widths(self.num_heads, self.num_kv_heads, self.head_dim, self.mlp_width, self.model.config.vocab_size)
+
+    @property
+    def split_modules(self) -> dict[nn.Module, Split]:
+        inner = {layer.get_submodule(path): split for layer in self.layers for path, split in self.layer_splits.items()}
+        return {self.embedding: Split.VOCABULARY, self.model.lm_head: Split.VOCABULARY} | inner
 
     def patch_layers(self) -> str | None:
         """Patch the layers that are not yet. Returns why one cannot run paged, if one cannot."""

@@ -1,6 +1,6 @@
 """LLaMA."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -8,6 +8,7 @@ from hf_paged.models.family import Family
 from hf_paged.models.inspection import is_plain, plain_weights
 from hf_paged.models.step import PagedStep, PlainModules
 from hf_paged.ops.interface import LayerWeights, Norm, Rope
+from hf_paged.parallel.partition import Split
 
 
 class PagedLlamaAttention:
@@ -42,6 +43,15 @@ class Llama(Family):
     prefix = "Llama"
     layer_mixin = PagedLlamaLayer
     attention_mixin = PagedLlamaAttention
+    layer_splits: ClassVar = {
+        "self_attn.q_proj": Split.QUERY,
+        "self_attn.k_proj": Split.KEY_VALUE,
+        "self_attn.v_proj": Split.KEY_VALUE,
+        "self_attn.o_proj": Split.ATTENTION_OUTPUT,
+        "mlp.gate_proj": Split.MLP_INPUT,
+        "mlp.up_proj": Split.MLP_INPUT,
+        "mlp.down_proj": Split.MLP_OUTPUT,
+    }
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -49,6 +59,7 @@ class Llama(Family):
         self.embedding = trunk.embed_tokens
         self.layers = list(trunk.layers)[: model.config.num_hidden_layers]
         self.num_heads, self.num_kv_heads = model.config.num_attention_heads, model.config.num_key_value_heads
+        self.mlp_width = model.config.intermediate_size
 
     def unsupported(self) -> str | None:
         rope_type = getattr(self._trunk.rotary_emb, "rope_type", "default")

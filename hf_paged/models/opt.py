@@ -1,6 +1,6 @@
 """OPT, with the projections and post-norm of OPT-350m."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -8,6 +8,7 @@ from hf_paged.models.family import Family
 from hf_paged.models.inspection import is_plain, plain_weights
 from hf_paged.models.step import PagedStep, PlainModules
 from hf_paged.ops.interface import LayerWeights, Norm
+from hf_paged.parallel.partition import Split
 
 
 class PagedOPTAttention:
@@ -45,6 +46,14 @@ class OPT(Family):
     prefix = "OPT"
     layer_mixin = PagedOPTLayer
     attention_mixin = PagedOPTAttention
+    layer_splits: ClassVar = {
+        "self_attn.q_proj": Split.QUERY,
+        "self_attn.k_proj": Split.KEY_VALUE,
+        "self_attn.v_proj": Split.KEY_VALUE,
+        "self_attn.out_proj": Split.ATTENTION_OUTPUT,
+        "fc1": Split.MLP_INPUT,
+        "fc2": Split.MLP_OUTPUT,
+    }
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
@@ -52,6 +61,7 @@ class OPT(Family):
         self.embedding = decoder.embed_tokens
         self.layers = list(decoder.layers)
         self.num_heads = self.num_kv_heads = model.config.num_attention_heads
+        self.mlp_width = model.config.ffn_dim
         self.max_positions = model.config.max_position_embeddings
 
     def unsupported(self) -> str | None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hf_paged.ops.interface import AttentionBatch, KVBlocks, Linear, Norm, Ops, Rope
+from hf_paged.parallel.shard import JoinedLinear
 
 
 @dataclass
@@ -72,7 +73,10 @@ class PagedStep:
 
     def _project(self, kernel: Callable[[Tensor, Linear], Tensor], module: nn.Module, hidden: Tensor) -> Tensor:
         linear = self.plain.linears.get(module)
-        return kernel(hidden[0], linear)[None] if linear and _suits(linear.weight, hidden) else module(hidden)
+        if not (linear and _suits(linear.weight, hidden)):
+            return module(hidden)
+        result = kernel(hidden[0], linear)[None]
+        return module.join(result) if isinstance(module, JoinedLinear) else result
 
     def _metadata_on(self, device: torch.device) -> tuple[AttentionBatch, Rope | None]:
         if device not in self._per_device:

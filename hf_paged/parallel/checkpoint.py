@@ -26,7 +26,9 @@ def find_files(locate: Locate, variant: str | None, use_safetensors: bool | None
         if path := locate(single):
             return [path]
         if path := locate(index):
-            paths = {name: locate(name) for name in sorted(set(json.loads(Path(path).read_text())["weight_map"].values()))}
+            paths = {
+                name: locate(name) for name in sorted(set(json.loads(Path(path).read_text())["weight_map"].values()))
+            }
             if missing := [name for name, found in paths.items() if found is None]:
                 raise OSError(f"{index} lists {missing[0]}, which is missing; download or save the model again")
             return [found for found in paths.values() if found]

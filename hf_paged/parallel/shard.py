@@ -26,7 +26,10 @@ class Shard:
         """A module that should hold a slice and is not the one that was loaded. It would take a part for the whole."""
         for module, split in modules.items():
             part = self.partition.index(split)[-1]
-            if shard_of(module) is not self or module.get_parameter("weight").shape[split.dim] != part.stop - part.start:
+            if (
+                shard_of(module) is not self
+                or module.get_parameter("weight").shape[split.dim] != part.stop - part.start
+            ):
                 return module
         return None
 

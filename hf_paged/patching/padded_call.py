@@ -73,7 +73,9 @@ class PaddedCall:
             None if self._streamer is None else lambda tokens: self._streamer.put(torch.tensor(tokens, device="cpu"))
         )
         try:
-            return self._recipe.job(view, seed, self._pad_id, on_step=on_step)
+            job = self._recipe.job(view, seed, self._pad_id, on_step=on_step)
+            job.on_mirrored_step = on_step
+            return job
         except TooLarge:
             if self.is_lockstep:
                 raise Unsupported("a streamer or a caller's processors or criteria need all rows in the pool at once, "

@@ -7,10 +7,12 @@ import transformers
 from torch import nn
 
 from hf_paged.engine.config import PagedConfig
-from hf_paged.engine.loop import Loop
+from hf_paged.engine.ranks import new_loop
 from hf_paged.models import FAMILIES, family_of
 from hf_paged.models.subclassing import add_mixin, remove_mixin
+from hf_paged.parallel.shard import shard_of
 from hf_paged.patching.generation import PagedGeneration
+from hf_paged.patching.sharded import ShardLoader
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -26,7 +28,7 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
     if loop is None or paged_config not in (None, loop.config):
         if loop:
             loop.close()
-        inner._paged_loop = Loop(paged_config or PagedConfig())
+        inner._paged_loop = new_loop(paged_config or PagedConfig(), family)
     add_mixin(inner, PagedGeneration)
     family.patch_layers()
     return model
@@ -35,6 +37,8 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
 def unpatch(model: Model) -> Model:
     """Make it stock again, and free the pool. Requests that are still running fail."""
     inner = _unwrap(model)
+    if shard_of(inner):
+        raise ValueError("a sharded model cannot be made stock: each rank holds a slice of the weights. Use tp_size=1")
     if loop := vars(inner).get("_paged_loop"):
         loop.close()
         del inner._paged_loop
@@ -65,9 +69,9 @@ class AutoModelForCausalLM(transformers.AutoModelForCausalLM):
         cls, *args: Any, paged_config: PagedConfig | None = None, tp_size: int = 1, **stock: Any
     ) -> Any:
         if tp_size != 1:
-            raise ValueError(
-                f"tp_size={tp_size!r}: this version runs a model in one process; use device_map to spread it"
-            )
+            loader = ShardLoader(*args, tp_size=tp_size, **stock)
+            with (team := loader.join()).together():
+                return patch(loader.load(team), paged_config)
         loaded = super().from_pretrained(*args, **stock)
         patch_if_served(loaded[0] if stock.get("output_loading_info") else loaded, paged_config)
         return loaded
