@@ -1,7 +1,7 @@
 """A figure as plain data, which becomes JSON, a plot and Markdown tables."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 
 @dataclass(frozen=True)
@@ -9,7 +9,7 @@ class Panel:
     title: str
     x_label: str
     y_label: str
-    series: dict[str, dict[float, float]] | dict[str, dict[str, float]]  # Each one's y by x. Bars have named xs.
+    series: dict[str, dict[Any, float]]  # Each one's y by x. Bars have named xs.
     style: Literal["lines", "log-x", "bars", "stacked"]
     y_max: float | None = None
 

@@ -14,7 +14,7 @@ import torch
 
 from hf_paged.bench.paper.figures import Figure, Panel, Table, table_of, three_digits
 from hf_paged.bench.paper.microbenchmarks import Microbenchmarks
-from hf_paged.bench.paper.rig import Rig
+from hf_paged.bench.paper.rig import LOADS, Rig, block_sizes
 from hf_paged.bench.serving.measurement import MeasuredExecutor, random_model
 from hf_paged.bench.serving.model_configs import CONFIGS, SMALL_MODEL, ModelShape
 from hf_paged.bench.serving.server import SYSTEMS, Server
@@ -29,11 +29,11 @@ _SEQUENCE_TOKENS = 256
 
 class MeasuredFigures:
     def __init__(self, is_quick: bool, seed: int, on_run: Callable[[], Any]) -> None:
-        seconds, loads = (5.0, (0.5, 0.85, 1.3)) if is_quick else (30.0, (0.3, 0.6, 0.8, 0.95, 1.2))
+        seconds, loads = (5.0, (0.5, 0.85, 1.3)) if is_quick else (30.0, LOADS)
         model = random_model(CONFIGS[SMALL_MODEL])
         self._rig = Rig(partial(MeasuredExecutor, model), _SERVER, lambda _: seconds, loads, seed, on_run)
         self._micro = Microbenchmarks(model, repeats=5 if is_quick else 25)
-        self._block_sizes = (1, 4, 16, 64, 256) if is_quick else tuple(2**power for power in range(9))
+        self._block_sizes = block_sizes(is_quick)
         self.setting = (
             f"Measured on {_device_name(model.device)}, with the {model.engine.stats().backend} backend: {SMALL_MODEL} "
             f"in {str(model.dtype).removeprefix('torch.')}, alpaca lengths, {_SERVER.kv_tokens} KV slots, requests of "
@@ -88,7 +88,7 @@ class MeasuredFigures:
             "torch, contiguous": micro.torch_attention,
         }
         for batch in (8, 32):
-            series: dict[str, dict[float, float]] = {
+            series = {
                 name: {context: 1e3 * seconds(batch, context) for context in (64, 128, 256)}
                 for name, seconds in kernels.items()
             }
@@ -101,7 +101,7 @@ class MeasuredFigures:
         return Figure("Figure 18b", "Block size", "measured", [panel])  # Its numbers are in Figure 19's table.
 
     def preemption(self) -> Figure:
-        series: dict[str, dict[float, float]] = {
+        series = {
             name: {size: 1e3 * seconds(_SEQUENCE_TOKENS, size) for size in self._block_sizes}
             for name, seconds in (("recompute", self._micro.recompute), ("swap", self._micro.swap))
         }

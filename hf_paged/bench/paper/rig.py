@@ -12,7 +12,12 @@ from hf_paged.bench.serving.workloads import Workload
 
 Curve = dict[float, float]  # Normalized latency by request rate.
 
-_PLOTTED_LATENCY = 12  # In latencies of the quickest run. Past it a curve only shows how long the run was.
+LOADS = (0.1, 0.5, 0.8, 0.95, 1.25)
+_PLOTTED_LATENCY = 10  # In latencies of the quickest run. Past it a curve only shows how long the run was.
+
+
+def block_sizes(is_quick: bool) -> list[int]:
+    return [2**power for power in range(0, 9, 2 if is_quick else 1)]
 
 
 @dataclass(frozen=True)
@@ -44,14 +49,13 @@ class Rig:
 
     def latency_panel(self, title: str, workload: Workload, systems: tuple[str, ...]) -> Panel:
         curves = {system: self.curve(workload, system) for system in systems}
-        y_max = _PLOTTED_LATENCY * min(min(curve.values()) for curve in curves.values())
+        latencies = [latency for curve in curves.values() for latency in curve.values()]
+        y_max = min(_PLOTTED_LATENCY * min(latencies), 1.1 * max(latencies))
         return Panel(title, "Request rate (req/s)", "Normalized latency (s/token)", curves, "lines", y_max)
 
-    def block_size_panel(
-        self, title: str, workload: Workload, block_sizes: tuple[int, ...], preemptions: tuple[str, ...]
-    ) -> Panel:
-        series: dict[str, dict[float, float]] = {
-            way: {size: self.sustained_rate(workload, block_size=size, preemption=way) for size in block_sizes}
+    def block_size_panel(self, title: str, workload: Workload, sizes: list[int], preemptions: tuple[str, ...]) -> Panel:
+        series = {
+            way: {size: self.sustained_rate(workload, block_size=size, preemption=way) for size in sizes}
             for way in preemptions
         }
         return Panel(title, "Block size", "Sustained rate (req/s)", series, "log-x")

@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_paged.bench.paper import published
 from hf_paged.bench.paper.figures import Figure, Panel, Table, table_of, three_digits
-from hf_paged.bench.paper.rig import Rig, rate_at_latency
+from hf_paged.bench.paper.rig import LOADS, Rig, block_sizes, rate_at_latency
 from hf_paged.bench.serving.cost_model import CostModel
 from hf_paged.bench.serving.hardware import TABLE_1
 from hf_paged.bench.serving.model_configs import CONFIGS, ModelShape
@@ -19,13 +19,14 @@ _ORCAS_AND_PAGED = SYSTEMS[1:]
 _DATASETS = ("sharegpt", "alpaca")
 _WIDTHS = (2, 4, 6)
 _METHODS = ("samples", "beams")
+_RATES = "req/s (and paged's multiple of it)"
 _LATENCY_BOUND = 4  # In steps of a lone token: what "the same latency" means here.
 
 
 class SimulatedFigures:
     def __init__(self, is_quick: bool, seed: int, on_run: Callable[[], Any]) -> None:
         self._lifetimes = 8 if is_quick else 40  # A trace's length, in the times that a mean request takes alone.
-        self._block_sizes = (1, 4, 16, 64, 256) if is_quick else tuple(2**power for power in range(9))
+        self._block_sizes = block_sizes(is_quick)
         self._lone_seconds: dict[str, float] = {}
         self._rigs = {model: self._make_rig(model, seed, on_run) for model in TABLE_1}
         self._opt_13b = self._rigs["opt-13b"]
@@ -41,7 +42,7 @@ class SimulatedFigures:
             partial(SimulatedExecutor, shape, hardware),
             server,
             lambda workload: self._lifetimes * workload.mean_output * lone,
-            (0.3, 0.6, 0.8, 0.95, 1.2),
+            LOADS,
             seed,
             on_run,
         )
@@ -74,11 +75,12 @@ class SimulatedFigures:
                 bounded[name] = {
                     system: min(rate, rate_at_latency(rig.curve(workload, system), lone, _LATENCY_BOUND * lone))
                     for system, rate in sustained[name].items()
+                    if system != "static"  # Its latency passes the bound at loads too low to resolve.
                 }
         paper = ["Paper, sharegpt", *(published.SHAREGPT_GAIN.get(system, "") for system in SYSTEMS)]
         tables = [
-            Table(f"{title}, req/s (and paged's multiple of it)", ["", *SYSTEMS], [*_rate_rows(rates), paper])
-            for title, rates in (("sustained rate", sustained), ("rate at the same latency", bounded))
+            Table(f"sustained rate, {_RATES}", ["", *SYSTEMS], [*_rate_rows(sustained), paper]),
+            Table(f"rate at the same latency, {_RATES}", ["", *_ORCAS_AND_PAGED], _rate_rows(bounded)),
         ]
         return Figure("Figure 12", "One sample a request", "simulated", panels, tables)
 
@@ -162,5 +164,5 @@ def _gain_table(setting: str, rig: Rig, workloads: dict[str, Workload]) -> Table
         for name, workload in workloads.items()
     }
     rows = [[*row, published.GAIN_OVER_ORACLE.get(row[0], "")] for row in _rate_rows(rates)]
-    title = f"sustained rate, req/s (and paged's multiple of it) for {setting}"
+    title = f"sustained rate, {_RATES} for {setting}"
     return Table(title, ["", *_ORCAS_AND_PAGED, "Paper, over orca-oracle"], rows)

@@ -53,7 +53,8 @@ class OrcaScheduler(WatchedScheduler):
         spare = [slab for slab in self._slabs[group] if slab.start not in taken]
         childless = dict(enumerate(parents))
         group.sequences = [
-            childless.pop(parent, None) or self._copy(parents[parent], spare.pop()) for parent, _ in continuations
+            childless.pop(parent) if parent in childless else self._copy(parents[parent], spare.pop())
+            for parent, _ in continuations
         ]
         for child, (_, token) in zip(group.sequences, continuations, strict=True):
             child.tokens.append(token)

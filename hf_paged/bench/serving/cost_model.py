@@ -42,7 +42,7 @@ class CostModel:
             rows += num_logits
         seconds = self._forward_seconds(plan.num_tokens, rows, context, pairs) if context else 0.0
         if plan.swap_outs or plan.swap_ins:
-            swapped = sum(len(swap[-1]) for swap in (*plan.swap_outs, *plan.swap_ins))
+            swapped = sum(len(out[1]) for out in plan.swap_outs) + sum(len(back[2]) for back in plan.swap_ins)
             seconds += swapped * self._swap_per_block
         return seconds + len(plan.copies) // 2 * self._copy_per_block
 

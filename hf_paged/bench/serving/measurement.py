@@ -9,10 +9,11 @@ from transformers import AutoConfig
 from hf_paged.bench.serving.errors import SetupError
 from hf_paged.bench.serving.server import WatchedScheduler
 from hf_paged.bench.serving.workloads import Arrival, Workload
+from hf_paged.cache.sequence import Sequence
 from hf_paged.engine.batch import RunningBatch
 from hf_paged.engine.config import PagedConfig
 from hf_paged.engine.engine import BadRequest
-from hf_paged.engine.job import Job
+from hf_paged.engine.job import Job, TooLarge
 from hf_paged.engine.plan import Group
 from hf_paged.engine.request import Request
 from hf_paged.patching.patch import AutoModelForCausalLM, patch
@@ -42,14 +43,14 @@ class MeasuredExecutor:
         self._workload = workload
         self._seed = seed
         # No run should pay for the first call's checks, or for the first touch of the cache's pages.
-        self._engine.generate([Request([1], max_new_tokens=2)])
+        self._engine.generate([Request([1], max_new_tokens=1)])
         self._call, _ = self._engine._prepare([])
         self._call.runner.cache.release()
+        self._batch = RunningBatch(self._call, scheduler.counters)
+        self._batch.scheduler = scheduler
         self._call.runner.cache.grow(limits.num_blocks)
         for layer in self._call.runner.cache.layers:
             layer.zero_()
-        self._batch = RunningBatch(self._call, scheduler.counters)
-        self._batch.scheduler = scheduler
         self._progressed: list[Job] = []
 
     def submit(self, arrival: Arrival) -> Group:
@@ -66,10 +67,13 @@ class MeasuredExecutor:
         try:
             _, (job,) = self._engine._prepare([request])
         except BadRequest as error:
+            if isinstance(error.__cause__, TooLarge):  # The scheduler can say so in this command's terms.
+                self._scheduler.announce(Group([Sequence(arrival.prompt, b"")], width), arrival.output_len)
             raise SetupError(f"the engine refuses a request of this workload: {error.reason}") from error
         job.on_progress = lambda: self._progressed.append(job)
         self._scheduler.announce(job.group, arrival.output_len)
         self._batch.add(self._call, job)
+        assert self._batch.scheduler is self._scheduler, "the batch has gone back to the engine's scheduler"
         return job.group
 
     def step(self) -> tuple[float, int, list[Group]]:

@@ -12,6 +12,8 @@ def make_scheduler(server: Server, workload: Workload) -> WatchedScheduler:
     longest = server.max_length
     if longest < (least := workload.prefix_len + 2 * MIN_TOKENS):
         raise SetupError(f"this workload's requests take {least} tokens or more, not {longest}; raise --max-length")
+    if server.kv_tokens < server.block_size:
+        raise SetupError(f"{server.kv_tokens} KV slots are less than a block; give the cache more memory")
     # The paper shares only the prefixes that an operator declares, and keeps nothing between a chat's rounds.
     limits = server.limits(prefix_caching=workload.prefix_len > 0)
     if server.system == "paged":

@@ -43,13 +43,14 @@ def _make_figures(kind: str, arguments: Namespace) -> None:
 
     from hf_paged.bench.paper.plots import draw
 
-    with tqdm(desc=kind, unit="figure", leave=False, smoothing=0) as bar:
+    with tqdm(desc=kind, unit="figure", leave=False, smoothing=0, mininterval=1, miniters=0) as bar:
         num_runs = 0
 
         def count_run() -> None:
             nonlocal num_runs
             num_runs += 1
-            bar.set_postfix(runs=num_runs)
+            bar.set_postfix(runs=num_runs, refresh=False)
+            bar.update(0)
 
         figures = _figure_set(kind)(arguments.quick, arguments.seed, count_run)
         bar.reset(total=len(figures.makers))
