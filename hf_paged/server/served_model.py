@@ -5,7 +5,6 @@ from typing import Any
 from hf_paged.engine.config import PagedConfig
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.loop import Loop
-from hf_paged.engine.request import Request
 from hf_paged.models import family_of
 from hf_paged.patching.patch import patch
 from hf_paged.server.config import ServerConfig
@@ -18,7 +17,7 @@ class ServedModel:
         self.engine: Engine = model.engine
         self._loop: Loop = model._paged_loop
         self._model = model = self.engine._model  # Without any wrapper.
-        self.engine.stream(Request([0], max_new_tokens=1)).close()  # Raises now what every request would raise.
+        self.engine.generate([])  # Sizes the cache, or raises now what every request would raise.
 
         self.name: str = config.model_id or model.name_or_path or type(model).__name__
         self.sha: str | None = getattr(model.config, "_commit_hash", None)

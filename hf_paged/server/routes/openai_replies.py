@@ -65,4 +65,5 @@ def package_version() -> str:
 
 
 def _error_events(error: ApiError) -> list[str]:
-    return [to_json({"error": {"message": str(error), "http_status_code": error.status}}), _DONE]
+    details = {"message": str(error), "http_status_code": error.status}
+    return [to_json({"error": details, "error_type": error.error_type}), _DONE]
