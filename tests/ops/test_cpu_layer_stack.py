@@ -135,11 +135,12 @@ def test_is_as_accurate_as_torch(ops, shape, dtype):
 
 @every_dtype
 def test_a_row_does_not_depend_on_the_batch_the_chunks_or_the_threads(ops, set_threads, dtype):
+    shape = Shape(mlp_width=668)  # Wide enough to be read in stripes, with some left over.
     set_threads(7)
-    together = native_model(ops, Shape(), dtype).step({1: range(33), 0: range(70)}, range(33, 103))
+    together = native_model(ops, shape, dtype).step({1: range(33), 0: range(70)}, range(33, 103))
     set_threads(1)
-    alone = native_model(ops, Shape(), dtype)
-    chunks = [range(1), range(1, 50), *(range(at, at + 1) for at in range(50, 70))]
+    alone = native_model(ops, shape, dtype)
+    chunks = [range(start, stop) for start, stop in itertools.pairwise([0, 1, 50, 52, 55, 66, 67, 68, 69, 70])]
     assert torch.equal(torch.cat([alone.step({0: chunk}, range(len(chunk))) for chunk in chunks]), together)
 
 

@@ -136,21 +136,23 @@ class Pass {
   // The first half of the MLP: silu(gate(x)) * up(x), or relu(up(x)).
   void expand(const Layer& layer) {
     const PackedRows input = shared_.normed.first(num_rows_), output = shared_.activated.first(num_rows_);
-    const BlockGrid grid(input, layer.up.out_features, num_threads_);
+    const BlockGrid grid(input, layer.up.out_features, num_threads_, true);
     const bool gated = layer.gate.weight;
     worker_.for_each(grid.size(), [&](int64_t task) {
       const Block block = grid[task];
-      const void* upcoming = weights_at(gated ? layer.gate : layer.up, block.feature + block.num_features);
+      const void* upcoming = weights_at(gated ? layer.gate : layer.up, block.feature + block.run_length);
       if (gated) multiply(input, layer.gate, block, space_.first, weights_at(layer.up, block.feature), space_);
       multiply(input, layer.up, block, space_.second, upcoming, space_);
       for (int64_t row = 0; row < block.num_rows; ++row) {
         const float* gates = space_.first.data + row * space_.first.stride;
         float* ups = space_.second.data + row * space_.second.stride;
-        for (int64_t i = 0; i < block.num_features; i += kLanes) {
+        for (int64_t i = 0; i < block.num_runs * block.run_length; i += kLanes) {
           store(ups + i, gated ? silu(load(gates + i)) * load(ups + i) : max(Floats{}, load(ups + i)));
         }
-        output.put(block.row + row, block.feature, ups, block.num_features);
       }
+      for_each_run(block, space_.second, [&](int64_t row, int64_t feature, const float* values) {
+        output.put(row, feature, values, block.run_length);
+      });
     });
   }
 

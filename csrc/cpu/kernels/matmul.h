@@ -8,30 +8,46 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-constexpr int kMaxBlockRows = 24 * kTileRows, kMaxBlockFeatures = 64;
+constexpr int kMaxBlockRows = 24 * kTileRows, kMaxBlockFeatures = 64, kMaxStripedRun = 8;
 
-// A part of the output: one task.
+// A part of the output: one task. Its features are `num_runs` runs of `run_length`, which start `run_stride` apart.
 struct Block {
-  int64_t row, num_rows, feature, num_features;
+  int64_t row, num_rows, feature, run_length, num_runs, run_stride;
 };
 
 // Cuts an output into blocks. Consecutive blocks read consecutive weights, against rows that fit in the cache.
+//
+// With few rows, memory is the limit, and a core draws much more from several long streams than from one. So the
+// matrix is cut into stripes, and each block takes a short run from every stripe. What the stripes leave over
+// goes in ordinary blocks.
 class BlockGrid {
  public:
-  BlockGrid(const PackedRows& input, int64_t out_features, int num_threads);
+  // `for_packing` starts every run on a multiple of 8, as PackedRows::put needs.
+  BlockGrid(const PackedRows& input, int64_t out_features, int num_threads, bool for_packing = false);
   int64_t size() const { return row_blocks_ * feature_blocks_; }
   Block operator[](int64_t index) const;
 
  private:
   int64_t num_rows_, out_features_, block_rows_, block_features_, row_blocks_, feature_blocks_;
+  int64_t stripe_features_, striped_blocks_;
 };
 
-// Where a block's sums go: `data` is its first row and feature.
+// Where a block's sums go: `data` is its first row and feature, and its runs lie kMaxStripedRun apart.
 struct Sums {
   float* data;
   int64_t stride;
   bool accumulate;
 };
+
+// Calls `visit(row, feature, sums)` at the start of every run in every row.
+template <class Visit>
+HF_PAGED_INLINE void for_each_run(const Block& block, Sums sums, const Visit& visit) {
+  for (int64_t row = 0; row < block.num_rows; ++row) {
+    for (int64_t run = 0; run < block.num_runs; ++run) {
+      visit(block.row + row, block.feature + run * block.run_stride, sums.data + row * sums.stride + run * kMaxStripedRun);
+    }
+  }
+}
 
 // One thread's working memory.
 struct MatmulSpace {
@@ -55,7 +71,7 @@ inline const void* weights_at(const Linear& linear, int64_t feature) {
 // One block of `linear(input)`, bias included. `upcoming` is the weights that this thread will probably read next.
 void multiply(const PackedRows& input, const Linear&, Block, Sums, const void* upcoming, const MatmulSpace&);
 
-// The same, into its place in a whole output of float32.
+// The same, into its place in a whole output. Only one of float32 can `accumulate`.
 void multiply_into(const PackedRows& input, const Linear&, Block, Rows output, bool accumulate, const MatmulSpace&);
 
 }  // namespace hf_paged::HF_PAGED_ISA

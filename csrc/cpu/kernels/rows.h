@@ -31,7 +31,7 @@ inline void* head_at(Heads heads, int64_t token, int64_t head) {
 template <class Source, class Target>
 HF_PAGED_INLINE void convert(const Source* source, Target* target, int64_t count) {
   int64_t i = 0;
-  for (; i + kLanes <= count; i += kLanes) store(target + i, load(source + i));
+  _Pragma("GCC unroll 2") for (; i + kLanes <= count; i += kLanes) store(target + i, load(source + i));
   if (i < count) store_some(target + i, load_some(source + i, count - i), count - i);
 }
 

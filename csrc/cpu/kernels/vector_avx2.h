@@ -58,4 +58,16 @@ HF_PAGED_INLINE Floats repeat_quad(const Float16* source) {
   return _mm256_cvtph_ps(_mm_set1_epi64x(read<int64_t>(source)));
 }
 
+#define HF_PAGED_WIDEN_ROW_PAIRS
+
+struct QuadPairs {
+  Floats early, late;
+};
+
+// Eight elements of two rows: the first quad of each, and then the second.
+HF_PAGED_INLINE QuadPairs widen_row_pair(const BFloat16* first, const BFloat16* second) {
+  const __m256i both = _mm256_inserti128_si256(_mm256_castsi128_si256(read<__m128i>(first)), read<__m128i>(second), 1);
+  return {Floats(_mm256_unpacklo_epi16(__m256i{}, both)), Floats(_mm256_unpackhi_epi16(__m256i{}, both))};
+}
+
 }  // namespace hf_paged::HF_PAGED_ISA
