@@ -40,6 +40,19 @@ def test_a_missing_module_is_an_import_error(monkeypatch):
         CpuOps()
 
 
+def test_large_products_go_to_torch_on_amx_unless_a_build_is_forced(monkeypatch):
+    monkeypatch.delenv("HF_PAGED_CPU_ISA", raising=False)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True}, raising=False)
+    hidden, head = randn(64, 32, dtype=torch.bfloat16), Linear(randn(8, 32, dtype=torch.bfloat16, seed=1), None)
+
+    def came_from_torch(logits):  # Only torch rounds them to bfloat16.
+        return torch.equal(logits, logits.bfloat16().float())
+
+    assert came_from_torch(CpuOps().logits(hidden, head))
+    assert not came_from_torch(CpuOps().logits(hidden[:63], head))
+    assert not came_from_torch(CpuOps(supported_isas()[0]).logits(hidden, head))
+
+
 def test_a_copy_keeps_its_build():
     assert copy.deepcopy(CpuOps("portable")).name == "cpu-portable"
 

@@ -44,7 +44,7 @@ HF_PAGED_INLINE void multiply_tile(const Quad* tile, int64_t num_quads, const T*
   const uintptr_t gap = lookahead.gap, step = lookahead.step * kFeatures / kPanelFeatures;
   uintptr_t ahead = lookahead.address;
   for (const T* end = weights + num_quads * kQuadElements<T>; weights != end; ahead += step) {
-    HF_PAGED_UNROLL for (int f = 0; f < kFeatures; ++f) prefetch(ahead + f * gap);
+  HF_PAGED_UNROLL for (int f = 0; f < kFeatures; ++f) prefetch(ahead + f * gap);
     const T* line_end = weights + min(end - weights, kLineElements);
     do {
       Floats inputs[kVectors];

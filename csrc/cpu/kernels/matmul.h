@@ -44,7 +44,8 @@ template <class Visit>
 HF_PAGED_INLINE void for_each_run(const Block& block, Sums sums, const Visit& visit) {
   for (int64_t row = 0; row < block.num_rows; ++row) {
     for (int64_t run = 0; run < block.num_runs; ++run) {
-      visit(block.row + row, block.feature + run * block.run_stride, sums.data + row * sums.stride + run * kMaxStripedRun);
+      visit(block.row + row, block.feature + run * block.run_stride,
+            sums.data + row * sums.stride + run * kMaxStripedRun);
     }
   }
 }

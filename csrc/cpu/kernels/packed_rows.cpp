@@ -23,7 +23,7 @@ void PackedRows::put_as(int64_t row, int64_t column, const float* values, int64_
   for (int64_t i = 0; i < count; i += kLanes) {
     Operand operands[kLanes];
     store(operands, i + kLanes <= count ? load(values + i) : keep_first(load(values + i), count - i, 0));
-    HF_PAGED_UNROLL for (int lane = 0; lane < kLanes; lane += kQuadElements) {
+  HF_PAGED_UNROLL for (int lane = 0; lane < kLanes; lane += kQuadElements) {
       if (i + lane >= count) break;
       *target = read<Quad>(operands + lane);
       target += stride;

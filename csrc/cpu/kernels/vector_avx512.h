@@ -44,7 +44,9 @@ HF_PAGED_INLINE void store(Float16* target, Floats values) {
 }
 
 template <bool kCrowded>
-HF_PAGED_INLINE Floats repeat_quad(const float* source) { return _mm512_broadcast_f32x4(read<__m128>(source)); }
+HF_PAGED_INLINE Floats repeat_quad(const float* source) {
+  return _mm512_broadcast_f32x4(read<__m128>(source));
+}
 template <bool kCrowded>
 HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source) {
   return Floats(_mm512_unpacklo_epi16(__m512i{}, _mm512_set1_epi64(read<int64_t>(source))));

@@ -17,10 +17,16 @@ from hf_paged.ops.cpu.layer_stack import CpuLayerStack, can_stack
 from hf_paged.ops.interface import AttentionBatch, KVBlocks, LayerStack, LayerWeights, Linear, Norm, Ops, Rope, TopK
 
 _HUGE_PAGE_BYTES = 2 << 20
+# From about here a product is bound by arithmetic, at which AMX is several times faster than the kernels' vectors.
+_MIN_ROWS_FOR_AMX = 64
 
 
 def _load_native() -> ModuleType:
     return importlib.import_module("hf_paged._cpu")
+
+
+def _torch_has_amx() -> bool:
+    return hasattr(torch.cpu, "get_capabilities") and bool(torch.cpu.get_capabilities().get("amx_bf16"))
 
 
 def supported_isas() -> list[str]:
@@ -32,19 +38,24 @@ def supported_isas() -> list[str]:
 
 
 class CpuOps(Ops):
-    """`isa` defaults to `HF_PAGED_CPU_ISA`, or else to the best build. `native` replaces the module, for tests."""
+    """`isa`, or else `HF_PAGED_CPU_ISA`, forces a build. `native` replaces the module, for tests.
+
+    Unless a build is forced, large bfloat16 products go to torch on a processor with AMX.
+    """
 
     def __init__(self, isa: str | None = None, native: ModuleType | None = None) -> None:
         self._native = native or _load_native()
         builds = {build.isa: build for build in self._native.supported_builds()}
-        self.isa: str = isa or os.environ.get("HF_PAGED_CPU_ISA") or next(iter(builds))
+        self._forced_isa = isa or os.environ.get("HF_PAGED_CPU_ISA")
+        self._use_amx = not self._forced_isa and _torch_has_amx()
+        self.isa: str = self._forced_isa or next(iter(builds))
         if self.isa not in builds:
             raise ValueError(f"no {self.isa!r} kernels run on this processor; choose from {', '.join(builds)}")
         self._build = builds[self.isa]
         self.name = f"cpu-{self.isa}"
 
-    def __reduce__(self) -> tuple[type["CpuOps"], tuple[str]]:
-        return type(self), (self.isa,)
+    def __reduce__(self) -> tuple[type["CpuOps"], tuple[str | None]]:
+        return type(self), (self._forced_isa,)
 
     def unsupported(self, dtype: torch.dtype, head_dim: int, block_size: int) -> str | None:
         return checks.unsupported_cache(dtype, head_dim, block_size)
@@ -125,12 +136,12 @@ class CpuOps(Ops):
         return output.view(gate.shape)
 
     def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
-        if not _can_multiply(hidden, linear):
+        if not _can_multiply(hidden, linear) or self.torch_multiplies_faster(hidden):
             return super().linear(hidden, linear)
         return self._multiply(hidden, linear, hidden.dtype)
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        if not _can_multiply(hidden, head):
+        if not _can_multiply(hidden, head) or self.torch_multiplies_faster(hidden):
             return super().logits(hidden, head)
         return self._multiply(hidden, head, torch.float32)
 
@@ -151,6 +162,10 @@ class CpuOps(Ops):
 
     def layer_stack(self, layers: Sequence[LayerWeights], head_dim: int) -> LayerStack | None:
         return CpuLayerStack(self._native, self._build, layers, head_dim) if can_stack(layers, head_dim) else None
+
+    def torch_multiplies_faster(self, hidden: Tensor) -> bool:
+        """Whether products with this input go to torch. The layer stack always uses the kernels."""
+        return self._use_amx and hidden.dtype == torch.bfloat16 and hidden.shape[:-1].numel() >= _MIN_ROWS_FOR_AMX
 
     def _norm(self, hidden: Tensor, residual: tuple[int, ...], total: tuple[int, ...], norm: Norm) -> Tensor:
         rows = checks.as_rows(hidden, hidden.shape[-1])
