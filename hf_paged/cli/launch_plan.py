@@ -39,7 +39,7 @@ class LaunchPlan:
         self.logs_json: bool = flags.get("json_output", False)
         self.log_level = _log_level(flags.get("log_level", "info"))
         self.chat_template = _chat_template(flags.get("tokenizer_config_path"))
-        self.where = {key: flags[key] for key in ("revision", "trust_remote_code") if key in flags}
+        self.where: dict[str, Any] = {key: flags[key] for key in ("revision", "trust_remote_code") if key in flags}
         if cache_dir := flags.get("weights_cache_override") or flags.get("huggingface_hub_cache"):
             self.where["cache_dir"] = cache_dir
         try:

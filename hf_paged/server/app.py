@@ -56,8 +56,8 @@ def build_app(model: Any, tokenizer: Any, config: ServerConfig) -> FastAPI:
 def _endpoint(service: Service, post: Post) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         check_key(request, service.config.api_key)
-        data = await read_json(request, service.config.payload_limit)
-        return Exchange(partial(post.answer, service, data))
+        payload = await read_json(request, service.config.payload_limit)
+        return Exchange(partial(post.answer, service, payload))
 
     return endpoint
 

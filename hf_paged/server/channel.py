@@ -99,6 +99,8 @@ class Exchange(Response):
         tasks = work, departure, asyncio.create_task(channel.keep_alive())
         try:
             await asyncio.wait((work, departure), return_when=asyncio.FIRST_COMPLETED)
+            if channel.is_complete:  # A finished response reads as a disconnect too.
+                await work
         finally:
             for task in tasks:
                 task.cancel()

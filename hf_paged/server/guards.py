@@ -2,12 +2,12 @@
 
 from hashlib import sha256
 from hmac import compare_digest
-from typing import Any
 
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
 from hf_paged.server.errors import ApiError, invalid
+from hf_paged.server.routes.bodies import Payload
 
 
 def check_key(request: Request, api_key: str | None) -> None:
@@ -20,7 +20,7 @@ def check_key(request: Request, api_key: str | None) -> None:
         raise ApiError(401, "unauthorized", "The API key is missing or wrong; send `Authorization: Bearer KEY`")
 
 
-async def read_json(request: Request, limit: int) -> Any:
+async def read_json(request: Request, limit: int) -> Payload:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     too_large = ApiError(413, "validation", f"The body is over {limit} bytes (the server's --payload-limit)")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -34,7 +34,7 @@ async def read_json(request: Request, limit: int) -> Any:
             if len(body) > limit:
                 raise too_large
         # Unlike the standard library's parser, this one refuses lone surrogates and deep nesting.
-        return from_json(body, cache_strings=False)
+        return Payload(from_json(body, cache_strings=False), len(body))
     except ClientDisconnect:
         raise invalid("the body was cut short") from None
     except ValueError as error:

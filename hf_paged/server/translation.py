@@ -29,7 +29,7 @@ class Translator:
         self._config = config
         # As in TGI, the model's own generation settings do not reach a client who did not ask for them.
         inherited = model.generation_config.to_diff_dict()
-        self._base_fields = {
+        self._base_fields: dict[str, Any] = {
             name: _NEUTRAL_FIELDS.get(name) for name in inherited if name not in _KEPT_FIELDS and name[0] != "_"
         }
         self._base_fields["eos_token_id"] = model.eos_ids or None

@@ -94,6 +94,7 @@ def test_bodies_that_no_route_takes(server, path):
 def test_prompt_lengths(server):
     assert_refused(send(server, "/generate", {"inputs": ""}), "`inputs`")
     assert_refused(send(server, "/generate", {"inputs": "x" * (CONTEXT - 1)}), f"Given: {CONTEXT}")
+    assert_refused(send(server, "/v1/chat/completions", {"messages": MESSAGES * 1000}), "--max-input-tokens")
     assert server.generate("x" * (CONTEXT - 2), details=True)["details"]["generated_tokens"] == 1
 
 

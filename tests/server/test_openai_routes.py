@@ -208,7 +208,7 @@ def test_the_model_chooses_a_tool_or_text(client, choice, expected):
 
 def test_a_call_that_is_cut_short_says_so(client):
     (choice,) = chat(client, tools=TOOLS, tool_choice="weather", max_tokens=38).choices
-    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("length", '{"un')
+    assert (choice.finish_reason, choice.message.tool_calls[0].function.arguments) == ("length", '{"uni')
 
 
 def test_tools_and_past_calls_reach_the_prompt(server):

@@ -1,10 +1,12 @@
 """Each native parameter, against stock transformers where it has the same."""
 
 from concurrent.futures import ThreadPoolExecutor
+from itertools import cycle
 
 import pytest
 import torch
-from transformers import GenerationConfig, WatermarkingConfig
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import GenerationConfig, PreTrainedTokenizerFast, WatermarkingConfig
 
 import hf_paged
 from tests.server.byte_model import CONTEXT, TOKENIZER, byte_model, saying, stock_ids
@@ -166,6 +168,22 @@ def test_pieces_join_to_the_unstreamed_text(server):
     with ThreadPoolExecutor(25) as pool:
         endings = set(pool.map(ending, range(25)))
     assert {(True, True), (False, True), (False, False)} <= endings
+
+
+def test_spaces_survive_a_tokenizer_that_strips_and_cleans_them():
+    pieces = ["<pad>", "<s>", "</s>", "▁Hello", "▁world", "▁'", "maybe"]
+    core = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", clean_up_tokenization_spaces=True)
+    model, script = byte_model(vocab_size=len(pieces)), cycle([4, 5, 6, 2])
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits.index_fill(-1, torch.tensor(next(script)), 99))
+    with serving(model, tokenizer) as server:
+        assert server.generate()["generated_text"] == " world 'maybe"
+        tokens = [event["token"]["text"] for event in server.generate_stream()]
+        assert tokens == [" world", " '", "maybe", "</s>"]
+        assert [
+            top[0]["text"] for top in server.generate(details=True, top_n_tokens=1)["details"]["top_tokens"]
+        ] == tokens
 
 
 def test_the_models_own_generation_settings_do_not_apply(stock):

@@ -19,7 +19,7 @@ assert len(client.generate("Hello", best_of=2, do_sample=True, watermark=True).d
 
 reply = client.generate("Hello", grammar=Grammar(type=GrammarType.Regex, value="abc"), stop_sequences=["b"])
 assert (reply.generated_text, reply.details.finish_reason.value) == ("ab", "stop_sequence")
-assert client.chat([Message(role="user", content="Hello")], max_tokens=3, temperature=0).usage.completion_tokens == 3
+assert client.chat([Message(role="user", content="Hello")], max_tokens=3, temperature=0).usage["completion_tokens"] == 3
 assert asyncio.run(AsyncClient(url, timeout=120).generate("Hello")).generated_text == expected
 
 for call in (client.generate, client.generate_stream):

@@ -35,7 +35,8 @@ def _fault(tokenizer: LLTokenizer, grammar: str) -> str:
 
 
 def _main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It ends with its input, after the server's last request.
+    for number in (signal.SIGINT, signal.SIGTERM):  # It ends with its input, after the server's last request.
+        signal.signal(number, signal.SIG_IGN)
     definition, vocab_size, eos_ids = json.loads(sys.stdin.readline())
     tokenizer = LLTokenizer(definition, vocab_size, eos_ids)
     for line in sys.stdin:

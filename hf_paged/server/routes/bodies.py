@@ -1,11 +1,15 @@
 """Checking a JSON body against its schema."""
 
+import asyncio
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, ValidationError, model_validator
 
 from hf_paged.server.errors import invalid
 from hf_paged.server.grammar import notation
+
+_SMALL_BYTES = 1 << 14  # Checked sooner than a thread could be woken.
 
 Item = TypeVar("Item")
 # Stopping at the first bad item spares a report on each of a million.
@@ -47,7 +51,20 @@ class Grammar(Body):
 Parsed = TypeVar("Parsed", bound=Body)
 
 
-def parse(schema: type[Parsed], data: Any) -> Parsed:
+@dataclass(frozen=True)
+class Payload:
+    """JSON that has not been checked yet."""
+
+    data: Any
+    num_bytes: int
+
+    async def parse(self, schema: type[Parsed]) -> Parsed:
+        if self.num_bytes <= _SMALL_BYTES:
+            return _parse(schema, self.data)
+        return await asyncio.to_thread(_parse, schema, self.data)  # Not behind the tokenizer: a 429 may be due.
+
+
+def _parse(schema: type[Parsed], data: Any) -> Parsed:
     try:
         return schema.model_validate(data)
     except ValidationError as error:

@@ -8,7 +8,7 @@ from typing import Any
 from hf_paged.server.channel import Channel, finite
 from hf_paged.server.generation import run
 from hf_paged.server.options import Options
-from hf_paged.server.routes.bodies import parse
+from hf_paged.server.routes.bodies import Payload
 from hf_paged.server.routes.chat_template import render
 from hf_paged.server.routes.openai_bodies import ChatBody
 from hf_paged.server.routes.openai_replies import FINISH_REASONS, Envelope, usage_of
@@ -20,10 +20,10 @@ from hf_paged.server.vocabulary import Vocabulary
 _UNLIKELY = -9999.0  # What OpenAI reports for a token with no probability.
 
 
-async def chat(service: Service, data: Any, channel: Channel) -> None:
+async def chat(service: Service, payload: Payload, channel: Channel) -> None:
     """Continue a conversation, with text or with a call to one of the tools."""
     with service.account() as account:
-        body = parse(ChatBody, data)
+        body = await payload.parse(ChatBody)
         options, toolbox = body.options(service.config), Toolbox.of(body)
         name = body.model if body.model and body.model != "tgi" else service.model.name
         kind = "chat.completion.chunk" if body.stream else "chat.completion"

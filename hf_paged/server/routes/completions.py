@@ -7,7 +7,7 @@ from typing import Any
 
 from hf_paged.server.channel import Channel, finite
 from hf_paged.server.generation import Generation, run, run_to_end
-from hf_paged.server.routes.bodies import parse
+from hf_paged.server.routes.bodies import Payload
 from hf_paged.server.routes.openai_bodies import CompletionBody
 from hf_paged.server.routes.openai_replies import FINISH_REASONS, Envelope, usage_of
 from hf_paged.server.service import Service
@@ -15,10 +15,10 @@ from hf_paged.server.transcript import Piece
 from hf_paged.server.vocabulary import Vocabulary
 
 
-async def completions(service: Service, data: Any, channel: Channel) -> None:
+async def completions(service: Service, payload: Payload, channel: Channel) -> None:
     """Continue one prompt or several, as OpenAI's legacy route does."""
     with service.account() as account:
-        body = parse(CompletionBody, data)
+        body = await payload.parse(CompletionBody)
         prompts, options = body.prompts(service.config), body.options(service.config)
         envelope = Envelope(channel, account, body, service.model.name, "cmpl", "text_completion")
         with service.slots(len(prompts) * options.width):
@@ -45,8 +45,8 @@ async def completions(service: Service, data: Any, channel: Channel) -> None:
             is_contest = options.num_outputs > body.n
             ranked = sorted(generation.outputs, key=attrgetter("mean_logprob"), reverse=True)
             outputs += ranked[: body.n] if is_contest else generation.outputs
-        written = [choice.write(output.pieces) for choice, output in zip(choices, outputs, strict=True)]
-        await envelope.reply(written, usage)
+        writing = (choice.write(output.pieces) for choice, output in zip(choices, outputs, strict=True))
+        await envelope.reply(list(writing) if body.logprobs is None else await service.off_loop(list, writing), usage)
 
 
 class _Choice:

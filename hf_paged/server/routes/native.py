@@ -7,30 +7,30 @@ from typing import Any
 from hf_paged.server.accounting import Account
 from hf_paged.server.channel import Channel, finite, to_json
 from hf_paged.server.generation import Generation, run, run_to_end
-from hf_paged.server.routes.bodies import parse
+from hf_paged.server.routes.bodies import Payload
 from hf_paged.server.routes.native_bodies import GenerateBody, Parameters, RootBody
 from hf_paged.server.service import Service
 from hf_paged.server.transcript import Piece, Transcript
 from hf_paged.server.vocabulary import Vocabulary
 
 
-async def root(service: Service, data: Any, channel: Channel) -> None:
+async def root(service: Service, payload: Payload, channel: Channel) -> None:
     """Generate, streamed or not. The reply is an array of one, and starts with the prompt unless told otherwise."""
     with service.account() as account:
-        body = parse(RootBody, data)
+        body = await payload.parse(RootBody)
         await _answer(service, account, body, channel, is_stream=body.stream, is_root=True)
 
 
-async def generate(service: Service, data: Any, channel: Channel) -> None:
+async def generate(service: Service, payload: Payload, channel: Channel) -> None:
     """Generate, and reply once."""
     with service.account() as account:
-        await _answer(service, account, parse(GenerateBody, data), channel, is_stream=False, is_root=False)
+        await _answer(service, account, await payload.parse(GenerateBody), channel, is_stream=False, is_root=False)
 
 
-async def generate_stream(service: Service, data: Any, channel: Channel) -> None:
+async def generate_stream(service: Service, payload: Payload, channel: Channel) -> None:
     """Generate, with a server-sent event for each token."""
     with service.account() as account:
-        await _answer(service, account, parse(GenerateBody, data), channel, is_stream=True, is_root=False)
+        await _answer(service, account, await payload.parse(GenerateBody), channel, is_stream=True, is_root=False)
 
 
 async def _answer(
@@ -69,6 +69,13 @@ class _Writer:
 
     def event(self, piece: Piece) -> str:
         self._num_events += 1
+        logprob = finite(piece.logprob)
+        if not (
+            piece.top or piece.finish_reason or logprob is None or piece.token_id in self._vocabulary.special_texts
+        ):
+            # Nearly every token comes this way, which costs a fraction of what the encoder does.
+            token = f'"id":{piece.token_id},"text":{to_json(piece.text)},"logprob":{logprob},"special":false'
+            return f'{{"index":{self._num_events},"token":{{{token}}},"generated_text":null,"details":null}}'
         event = {"index": self._num_events, "token": self._token(piece), "generated_text": None, "details": None}
         if piece.top:
             event["top_tokens"] = self._top_tokens(piece)

@@ -1,9 +1,7 @@
 """`/tokenize` and `/chat_tokenize`."""
 
-from typing import Any
-
 from hf_paged.server.channel import Channel, to_json
-from hf_paged.server.routes.bodies import parse
+from hf_paged.server.routes.bodies import Payload
 from hf_paged.server.routes.chat_template import render
 from hf_paged.server.routes.native_bodies import TokenizeBody
 from hf_paged.server.routes.openai_bodies import ChatBody
@@ -12,14 +10,15 @@ from hf_paged.server.service import Service
 from hf_paged.server.vocabulary import Vocabulary
 
 
-async def tokenize(service: Service, data: Any, channel: Channel) -> None:
+async def tokenize(service: Service, payload: Payload, channel: Channel) -> None:
     """List the tokens of a text, with their offsets in UTF-8 bytes."""
-    await channel.reply(await service.off_loop(_listed, service.vocabulary, parse(TokenizeBody, data).inputs, True))
+    body = await payload.parse(TokenizeBody)
+    await channel.reply(await service.off_loop(_listed, service.vocabulary, body.inputs, True))
 
 
-async def chat_tokenize(service: Service, data: Any, channel: Channel) -> None:
+async def chat_tokenize(service: Service, payload: Payload, channel: Channel) -> None:
     """Show the prompt that a chat request becomes, and its tokens."""
-    body = parse(ChatBody, data)
+    body = await payload.parse(ChatBody)
     text = await service.off_loop(render, service.vocabulary.tokenizer, body.messages, Toolbox.of(body))
     tokens = await service.off_loop(_listed, service.vocabulary, text, False)
     await channel.reply(f'{{"tokenize_response":{tokens},"templated_text":{to_json(text)}}}')
