@@ -142,12 +142,13 @@ def _draw_narrow(values: Tensor, token_ids: Tensor, draws: _Draws, vocab_size: i
     floor = best.gather(1, draws.top_k - 1)
     is_cut_short = (best[:, -1:] >= floor) & (floor > -inf) & (best.shape[1] < vocab_size)
     best = best.masked_fill(best < floor, -inf)
-    if draws.has_top_p:
-        best = best.masked_fill(best < _nucleus_floor(best, best.logsumexp(1, keepdim=True), draws)[0], -inf)
     # In the order of their ids, the same random number gives the same token as on the wide path, and rounding that
     # swaps two near-equal candidates does not change it.
     token_ids, order = token_ids.sort(dim=1)
-    place, logprob = _draw(best.gather(1, order), draws)
+    scores = best.gather(1, order)
+    if draws.has_top_p:
+        _keep_best(scores, best, _nucleus_size(best, best.logsumexp(1, keepdim=True), draws), draws)
+    place, logprob = _draw(scores, draws)
     return torch.cat((token_ids.gather(1, place).masked_fill(is_cut_short, -1).float(), logprob), dim=1)
 
 
@@ -160,21 +161,30 @@ def _draw_wide(logits: Tensor, draws: _Draws) -> Tensor:
         logsumexp = scores.logsumexp(1, keepdim=True)
         # A nucleus is usually small, and sorting is slow on a CPU. On a GPU, looking would cost more than sorting.
         for num_best in (256, 4096, vocab_size) if scores.is_cpu else (vocab_size,):
-            floor, is_whole = _nucleus_floor(scores.topk(min(num_best, vocab_size)).values, logsumexp, draws)
-            if num_best >= vocab_size or is_whole.all():
+            best = scores.topk(min(num_best, vocab_size)).values
+            size = _nucleus_size(best, logsumexp, draws)
+            if num_best >= vocab_size or ((size <= num_best) | (draws.top_p >= 1)).all():
                 break
-        scores.masked_fill_(scores < floor, -inf)
+        _keep_best(scores, best, size, draws)
     token_id, logprob = _draw(scores, draws)
     return torch.cat((token_id.float(), logprob), dim=1)
 
 
-def _nucleus_floor(best: Tensor, logsumexp: Tensor, draws: _Draws) -> tuple[Tensor, Tensor]:
-    """The lowest score that top-p keeps, given each row's best in order, and whether the nucleus ends among them."""
+def _nucleus_size(best: Tensor, logsumexp: Tensor, draws: _Draws) -> Tensor:
+    """How many tokens top-p keeps, given each row's best in order: one more than those if they do not suffice."""
     mass = (best - logsumexp).exp().cumsum(1, dtype=draws.top_p.dtype)
-    last = (mass < draws.top_p).sum(1, keepdim=True)
-    is_off = draws.top_p >= 1
-    floor = best.gather(1, last.clamp(max=best.shape[1] - 1)).masked_fill(is_off, -inf)
-    return floor, is_off | (last < best.shape[1])
+    return (mass < draws.top_p).sum(1, keepdim=True) + 1
+
+
+def _keep_best(scores: Tensor, best: Tensor, size: Tensor, draws: _Draws) -> None:
+    """Apply top-p. Like stock's, it cuts through a tie, which 16-bit logits often have; the lowest ids go."""
+    floor = best.gather(1, size.clamp(max=best.shape[1]) - 1).masked_fill(draws.top_p >= 1, -inf)
+    is_cut = scores < floor
+    surplus = scores.shape[1] - is_cut.sum(1, keepdim=True) - size
+    if not scores.is_cpu or (surplus > 0).any():
+        is_tied = scores == floor
+        is_cut |= is_tied & (is_tied.cumsum(1) <= surplus)
+    scores.masked_fill_(is_cut, -inf)
 
 
 def _draw(scores: Tensor, draws: _Draws) -> tuple[Tensor, Tensor]:

@@ -24,6 +24,12 @@ class HeadShape(NamedTuple):
     block_size: int
 
 
+class _ExactReference(ReferenceOps):
+    def attention(self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, scale: float) -> Tensor:
+        # If the user allows TF32, torch's float32 attention is coarser than the kernels' own.
+        return super().attention(query.double(), KVBlocks([blocks.layers[layer].double()]), 0, batch, scale)
+
+
 def find_mismatch(ops: Ops, device: torch.device, shape: HeadShape) -> str | None:
     """What went wrong first, or None if every kernel agrees with the reference."""
     try:
@@ -44,7 +50,7 @@ def tolerance(dtype: torch.dtype) -> float:
 def kernel_errors(ops: Ops, device: torch.device, shape: HeadShape) -> list[tuple[str, float]]:
     """Each kernel's largest error, as a share of the largest right value."""
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        pairs = zip(_results(ops, device, shape), _results(ReferenceOps(), device, shape), strict=True)
+        pairs = zip(_results(ops, device, shape), _results(_ExactReference(), device, shape), strict=True)
         return [
             (kernel, float((got.float() - want.float()).abs().max() / want.float().abs().max()))
             for (kernel, got), (_, want) in pairs

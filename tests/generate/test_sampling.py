@@ -45,6 +45,15 @@ def test_top_k_keeps_a_long_tie_whole():
     assert {pick.token_ids[0] for pick in picks} == set(range(30))
 
 
+@pytest.mark.parametrize("top_k", [0, 20])
+def test_top_p_cuts_through_a_tie_where_stock_does(top_k):
+    row = torch.tensor([2.0, 1, 1, 1, 1, 1, 1, 0, 0, -1])
+    kept = transformers.TopPLogitsWarper(0.6)(None, row[None])[0].isfinite().nonzero().flatten().tolist()
+    asks = [Ask(warp=Warp(top_k=top_k, top_p=0.6), uniform=n / 100) for n in range(100)]
+    assert sorted({pick.token_ids[0] for pick in choose(ReferenceOps(), row.repeat(100, 1), asks)}) == kept
+    assert 1 < len(kept) < 7
+
+
 def test_a_seed_fixes_a_request_whatever_shares_the_batch():
     _, paged = model_pair()
     request = Request(PROMPTS[0], seed=7, do_sample=True, max_new_tokens=15, min_new_tokens=15)
