@@ -23,6 +23,7 @@ _LEAST = {
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
     model_id: str | None = None  # The name to report. By default, the one that the model was loaded by.
+    model_sha: str | None = None
     api_key: str | None = field(default=None, repr=False)
     cors_allow_origin: Sequence[str] = ("*",)
     payload_limit: int = 2_000_000

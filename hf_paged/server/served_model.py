@@ -20,7 +20,6 @@ class ServedModel:
         self.engine.generate([])  # Sizes the cache, or raises now what every request would raise.
 
         self.name: str = config.model_id or model.name_or_path or type(model).__name__
-        self.sha: str | None = getattr(model.config, "_commit_hash", None)
         self.device = model.device
         self.vocab_size: int = model.config.vocab_size
         self.generation_config = model.generation_config

@@ -35,17 +35,18 @@ class Translator:
         self._base_fields["eos_token_id"] = model.eos_ids or None
 
     def prompt_ids(self, prompt: str | list[int], options: Options) -> list[int]:
-        token_ids = self._vocabulary.encode(prompt, options.add_special_tokens) if isinstance(prompt, str) else prompt
         limit = self._model.max_input_tokens
+        too_long = f"`inputs` must have at most {limit} tokens (the server's --max-input-tokens). Given:"
+        if isinstance(prompt, str) and not options.truncate and self._is_far_too_long(prompt, limit):
+            raise invalid(f"{too_long} more than {2 * limit}")
+        token_ids = self._vocabulary.encode(prompt, options.add_special_tokens) if isinstance(prompt, str) else prompt
         if options.truncate:
             check_at_most("truncate", options.truncate, limit, "--max-input-tokens")
             token_ids = token_ids[-options.truncate :]
         if not token_ids:
             raise invalid("`inputs` cannot be empty")
         if len(token_ids) > limit:
-            raise invalid(
-                f"`inputs` must have at most {limit} tokens (the server's --max-input-tokens). Given: {len(token_ids)}"
-            )
+            raise invalid(f"{too_long} {len(token_ids)}")
         return token_ids
 
     def request(self, prompt: list[int], options: Options, matcher: LLMatcher | None) -> DetailedRequest:
@@ -60,6 +61,11 @@ class Translator:
             logprobs=options.logprobs,
             **self._fields(len(prompt), options),
         )
+
+    def _is_far_too_long(self, text: str, limit: int) -> bool:
+        """Tokenizing megabytes takes seconds, and their start is usually enough to tell."""
+        num_characters = max(16 * limit, 4096)
+        return len(text) > num_characters and len(self._vocabulary.encode(text[:num_characters], False)) > 2 * limit
 
     def _fields(self, prompt_length: int, options: Options) -> dict[str, Any]:
         fields = self._base_fields | {

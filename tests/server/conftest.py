@@ -1,7 +1,14 @@
+import huggingface_hub.constants
 import pytest
 
 from tests.server.byte_model import byte_model, save_byte_model
 from tests.server.live import serving
+
+
+@pytest.fixture(autouse=True)
+def _hub_client_may_reach_loopback(monkeypatch):
+    """HF_HUB_OFFLINE makes `InferenceClient` refuse every URL, that of a test's own server too."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
 
 
 @pytest.fixture(scope="package")

@@ -94,7 +94,8 @@ def test_bodies_that_no_route_takes(server, path):
 def test_prompt_lengths(server):
     assert_refused(send(server, "/generate", {"inputs": ""}), "`inputs`")
     assert_refused(send(server, "/generate", {"inputs": "x" * (CONTEXT - 1)}), f"Given: {CONTEXT}")
-    assert_refused(send(server, "/v1/chat/completions", {"messages": MESSAGES * 1000}), "--max-input-tokens")
+    assert_refused(send(server, "/v1/chat/completions", {"messages": MESSAGES * 3000}), "Given: more than")
+    assert server.generate("x" * 20 * CONTEXT, truncate=5, max_new_tokens=1)
     assert server.generate("x" * (CONTEXT - 2), details=True)["details"]["generated_tokens"] == 1
 
 
@@ -112,6 +113,7 @@ def test_nulls_and_unknown_keys_are_ignored(server):
         ({"messages": [{"role": "narrator", "content": "a"}]}, "unknown role", "template_error"),
         ({"messages": MESSAGES, "n": 9}, "--max-n", "validation"),
         ({"messages": MESSAGES, "logit_bias": {"9999": 1}}, "token 9999", "validation"),
+        ({"messages": MESSAGES, "logit_bias": dict.fromkeys(range(2000), "x")}, "at most 1024", "validation"),
         ({"messages": MESSAGES, "logit_bias": [0.5]}, "logit_bias", "validation"),
         ({"messages": MESSAGES, "response_format": {"type": "json_schema"}}, "response_format", "validation"),
         ({"messages": MESSAGES, "tool_choice": "required"}, "`tool_choice`", "tool_error"),

@@ -127,7 +127,7 @@ def test_the_command_serves_and_drains_on_sigterm(checkpoint, stock, tmp_path):
         assert server.process.wait() == 0
     assert children
     assert not any(child.is_running() for child in children)
-    messages = [json.loads(line)["message"] for line in log.read_text().splitlines() if line.startswith("{")]
+    messages = [json.loads(line)["message"] for line in log.read_text().splitlines()]
     assert "secret" not in log.read_text()
     assert messages[0].startswith("--max-waiting-tokens has no effect here")
 

@@ -5,6 +5,7 @@ It takes the flags of TGI's launcher. Each can also be set by the variable of it
 
 import argparse
 import os
+from pathlib import Path
 from typing import Any
 
 from hf_paged import server
@@ -27,7 +28,10 @@ def run(arguments: argparse.Namespace) -> int:
     except ImportError as error:
         raise UserError(str(error)) from None
     import torch
+    from transformers.utils.logging import disable_progress_bar
 
+    if plan.logs_json:
+        disable_progress_bar()
     num_gpus = torch.cuda.device_count()
     if "cuda_memory_fraction" in flags and not num_gpus:
         notices.append("--cuda-memory-fraction has no effect here: there is no GPU; use --cache-memory")
@@ -49,7 +53,7 @@ def _lead(model: Any, plan: LaunchPlan, notices: list[str]) -> int:
     if plan.chat_template:
         tokenizer.chat_template = plan.chat_template
     try:
-        app = server.create_app(model, tokenizer, **plan.settings)
+        app = server.create_app(model, tokenizer, **plan.settings | {"model_sha": _commit(plan)})
     except ValueError as error:
         raise UserError(str(error)) from error
     try:
@@ -59,3 +63,13 @@ def _lead(model: Any, plan: LaunchPlan, notices: list[str]) -> int:
         raise UserError(f"cannot listen on {address} port {port}: {error}; change --hostname or --port") from error
     running.serve(app, listener, plan.grace_seconds)
     return 0
+
+
+def _commit(plan: LaunchPlan) -> str | None:
+    """That of the model that has just been loaded, if it came from the Hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(plan.model_id).exists():
+        return None
+    path = try_to_load_from_cache(plan.model_id, "config.json", plan.where.get("cache_dir"), plan.where.get("revision"))
+    return Path(path).parent.name if isinstance(path, str) else None

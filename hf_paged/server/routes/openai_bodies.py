@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, StrictBool, StrictFloat, StrictInt
+from pydantic import BeforeValidator, Field, StrictBool, StrictFloat, StrictInt
 
 from hf_paged.server.config import ServerConfig
 from hf_paged.server.errors import ApiError, check_at_most, invalid
@@ -25,6 +25,13 @@ _Bias = Annotated[StrictFloat, Field(ge=-100, le=100)]
 _MAX_BIASES = 1024
 
 
+def _few_biases(biases: Any) -> Any:
+    """Counted first, or each of a huge number could get an error of its own. TGI's clients may send an empty list."""
+    if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
+        raise ValueError(f"it may name at most {_MAX_BIASES} tokens")
+    return {} if biases == [] else biases
+
+
 class StreamOptions(Body):
     include_usage: StrictBool = False
 
@@ -38,11 +45,7 @@ class SamplingBody(Body):
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
     repetition_penalty: RepetitionPenalty = 1.0
-    logit_bias: (
-        Annotated[dict[_TokenId, _Bias], Field(max_length=_MAX_BIASES)]
-        | Annotated[list[Any], Field(max_length=0)]  # TGI's type, which it ignores.
-        | None
-    ) = None
+    logit_bias: Annotated[dict[_TokenId, _Bias], BeforeValidator(_few_biases)] = Field(default_factory=dict)
     seed: Annotated[StrictInt, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Text | Many[Text] = Field(default_factory=list)
     stream: StrictBool = False
@@ -61,7 +64,7 @@ class SamplingBody(Body):
             repetition_penalty=self.repetition_penalty,
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
-            logit_bias={int(token_id): bias for token_id, bias in dict(self.logit_bias or {}).items()},
+            logit_bias={int(token_id): bias for token_id, bias in self.logit_bias.items()},
             stop=[self.stop] if isinstance(self.stop, str) else self.stop,
             keeps_stop=False,
         )

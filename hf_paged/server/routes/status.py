@@ -34,7 +34,7 @@ def status_routes(service: Service) -> APIRouter:
         """The model and the limits."""
         return {
             "model_id": model.name,
-            "model_sha": model.sha,
+            "model_sha": service.config.model_sha,
             "model_pipeline_tag": "text-generation",
             "max_input_tokens": model.max_input_tokens,
             "max_total_tokens": model.max_total_tokens,

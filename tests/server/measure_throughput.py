@@ -1,0 +1,66 @@
+"""The server's throughput with streaming clients, as a share of the engine's offline on the same requests.
+
+Run it on an idle machine: python -m tests.server.measure_throughput MODEL
+"""
+
+import argparse
+import asyncio
+from math import inf
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from time import perf_counter
+
+from hf_paged import PagedConfig, Request
+from hf_paged.bench.traffic import poisson_arrivals, send_all
+from hf_paged.bench.traffic_http import Endpoint
+from hf_paged.bench.traffic_report import summarize
+from hf_paged.cli.loading import load_model, load_tokenizer
+from tests.server.live import launched
+
+
+def offline_rate(model, tokenizer, arrivals):
+    start = perf_counter()
+    requests = [
+        Request(
+            tokenizer(arrival.prompt).input_ids[-arrival.prompt_tokens :],
+            tokenizer=tokenizer,
+            max_new_tokens=arrival.new_tokens,
+            do_sample=False,
+        )
+        for arrival in arrivals
+    ]
+    results = model.engine.generate(requests)
+    return sum(len(result.outputs[0].token_ids) for result in results) / (perf_counter() - start)
+
+
+def served_rate(url, arrivals, num_clients):
+    summary = summarize(asyncio.run(send_all(Endpoint(url, None), arrivals, num_clients, timeout=600)))
+    assert not summary["errors"], summary["errors"]
+    return summary["tokens_per_second"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--dtype", default="bfloat16")
+    for name, default in {"clients": 64, "requests": 128, "prompt-tokens": 64, "new-tokens": 96, "rounds": 3}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    given = parser.parse_args()
+
+    tokenizer, shares = load_tokenizer(given.model), []
+    model = load_model(given.model, given.dtype, PagedConfig(frozen_weights=True, max_sequences=given.clients))
+    flags = ["--model-id", given.model, "--dtype", given.dtype, "--hostname", "127.0.0.1"]
+    with TemporaryDirectory() as folder, launched(Path(folder, "log"), *flags) as server:
+        warm_up = poisson_arrivals(given.clients, inf, 8, 4, seed=0)
+        offline_rate(model, tokenizer, warm_up), served_rate(server.url, warm_up, given.clients)
+        for seed in range(1, given.rounds + 1):  # New prompts each round, or the prefix cache would have them.
+            arrivals = poisson_arrivals(given.requests, inf, given.prompt_tokens, given.new_tokens, seed)
+            offline, served = offline_rate(model, tokenizer, arrivals), served_rate(server.url, arrivals, given.clients)
+            shares.append(served / offline)
+            print(f"offline {offline:.0f} tokens/s, served {served:.0f} tokens/s: {shares[-1]:.1%}", flush=True)
+    print(f"median: {median(shares):.1%}")
+
+
+if __name__ == "__main__":
+    main()
