@@ -23,6 +23,8 @@ def _emulated_module():
         from build_tools import cpu, ninja_build
 
     flags = ["-O1", "-Wno-psabi", f"-I{Path(__file__).parent / 'emulated_avx512'}"]
+    if "avx2" in supported_isas():
+        flags += ["-mavx2", "-mfma"]  # Only to run faster.
     library = ninja_build.build(cpu.emulated_extension(EMULATED, flags), ROOT / "build" / "emulated_avx512")
     spec = importlib.util.spec_from_file_location("emulated._cpu", library)
     module = importlib.util.module_from_spec(spec)

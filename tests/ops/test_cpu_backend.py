@@ -127,3 +127,14 @@ def test_torch_takes_gradients_autocast_and_mismatched_weights():
         assert ops.linear(hidden, linear).dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         ops.linear(randn(2, 7), linear)
+
+
+def test_large_logits_and_pools_own_their_memory():
+    ops, head = CpuOps(), Linear(randn(70_001, 8), None)
+    first, second = (ops.logits(randn(2, 3, 8, seed=seed), head) for seed in (1, 2))
+    pool = ops.empty_blocks((600, 2, 1, 16, 16), torch.float32, torch.device("cpu")).fill_(1)
+    torch.testing.assert_close(first, randn(2, 3, 8, seed=1) @ head.weight.T)
+    torch.testing.assert_close(second, randn(2, 3, 8, seed=2) @ head.weight.T)
+    assert pool.sum() == 600 * 2 * 16 * 16
+    with pytest.raises(MemoryError, match="no room"):
+        ops.empty_blocks((1 << 50, 2, 1, 16, 16), torch.float32, torch.device("cpu"))

@@ -91,18 +91,21 @@ void weigh_values(AttentionRow* rows, const Span<T>& span, int first, int num_to
       }
     }
     const float* weights = rows->scores;
-    const T* values[kVectors] = {};
+    const T* values = nullptr;
+    const auto step = [&](int64_t ahead, bool first_only) __attribute__((always_inline)) {
+      const T* vectors[kVectors];
+      HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = values + v * kLanes * kDepth<T>;
+      multiply_step(sums, weights, vectors, ahead, first_only);
+    };
     for (int page = 0; page * kPageTokens < num_tokens; ++page) {
-      const T* page_values = span.keys[page] + span.values_offset;
-      const int64_t ahead = uintptr_t(span.upcoming_keys[page]) - uintptr_t(page_values);
-      HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = page_values + (first + v) * kLanes * kDepth<T>;
+      values = span.keys[page] + span.values_offset;
+      const int64_t ahead = uintptr_t(span.upcoming_keys[page]) - uintptr_t(values);
       const float* page_end = weights + min(kPageTokens, num_tokens - page * kPageTokens) / kDepth<T> * kPhases<T>;
-      for (; weights != page_end; weights += kPhases<T>) {
-        multiply_step(sums, weights, values, ahead);
-        HF_PAGED_UNROLL for (const T*& value : values) value += stride;
+      for (values += first * kLanes * kDepth<T>; weights != page_end; weights += kPhases<T>, values += stride) {
+        step(ahead, false);
       }
     }
-    if (num_tokens % kDepth<T>) multiply_step(sums, weights, values, 0, true);
+    if (num_tokens % kDepth<T>) step(0, true);
     HF_PAGED_UNROLL for (int r = 0; r < kRows; ++r) {
       HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) {
         store(rows[r].segment.weighted_values + (first + v) * kLanes, sums[r][v]);

@@ -1,9 +1,6 @@
 """Checks tensors and hands them to the kernels. What the kernels cannot read as it lies goes to torch."""
 
-import contextlib
 import importlib
-import math
-import mmap
 import os
 from collections.abc import Sequence
 from types import ModuleType
@@ -14,9 +11,9 @@ from torch import Tensor
 from hf_paged.ops import checks
 from hf_paged.ops.cpu import operands
 from hf_paged.ops.cpu.layer_stack import CpuLayerStack, can_stack
+from hf_paged.ops.cpu.memory import empty_in_huge_pages
 from hf_paged.ops.interface import AttentionBatch, KVBlocks, LayerStack, LayerWeights, Linear, Norm, Ops, Rope, TopK
 
-_HUGE_PAGE_BYTES = 2 << 20
 # From about here a product is bound by arithmetic, at which AMX is several times faster than the kernels' vectors.
 _MIN_ROWS_FOR_AMX = 64
 
@@ -61,18 +58,7 @@ class CpuOps(Ops):
         return checks.unsupported_cache(dtype, head_dim, block_size)
 
     def empty_blocks(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A mapping of its own, which returns to the system when freed; in huge pages, as blocks are read at random."""
-        num_bytes = math.prod(shape) * dtype.itemsize
-        if device.type != "cpu" or not num_bytes:
-            return super().empty_blocks(shape, dtype, device)
-        try:
-            memory = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE)
-        except OSError as error:
-            raise MemoryError(f"no room for {num_bytes} bytes of cache") from error
-        if num_bytes >= _HUGE_PAGE_BYTES:
-            with contextlib.suppress(AttributeError, OSError):  # Not every system has them.
-                memory.madvise(mmap.MADV_HUGEPAGE)
-        return torch.frombuffer(memory, dtype=dtype).view(tuple(shape))
+        return empty_in_huge_pages(shape, dtype) if device.type == "cpu" else super().empty_blocks(shape, dtype, device)
 
     def write_kv(
         self, query: Tensor, key: Tensor, value: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch,
@@ -138,12 +124,14 @@ class CpuOps(Ops):
     def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
         if not _can_multiply(hidden, linear) or self.torch_multiplies_faster(hidden):
             return super().linear(hidden, linear)
-        return self._multiply(hidden, linear, hidden.dtype)
+        return self._multiply(hidden, linear, hidden.new_empty((*hidden.shape[:-1], linear.weight.shape[0])))
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         if not _can_multiply(hidden, head) or self.torch_multiplies_faster(hidden):
             return super().logits(hidden, head)
-        return self._multiply(hidden, head, torch.float32)
+        # The heap would hand over fresh small pages at most steps, whose faults can cost as much as the product.
+        output = empty_in_huge_pages((*hidden.shape[:-1], head.weight.shape[0]), torch.float32)
+        return self._multiply(hidden, head, output)
 
     def top_k(self, logits: Tensor, k: int, with_logsumexp: bool) -> TopK:
         plain = checks.is_plain_activation(logits, "cpu") and logits.dtype == torch.float32 and logits.dim() == 2
@@ -176,13 +164,11 @@ class CpuOps(Ops):
         )  # fmt: skip
         return output.view(hidden.shape)
 
-    def _multiply(self, hidden: Tensor, linear: Linear, dtype: torch.dtype) -> Tensor:
+    def _multiply(self, hidden: Tensor, linear: Linear, output: Tensor) -> Tensor:
         rows = checks.as_rows(hidden, hidden.shape[-1])
-        output = rows.new_empty((rows.shape[0], linear.weight.shape[0]), dtype=dtype)
-        self._build.linear(
-            operands.rows(rows), rows.shape[0], operands.linear(linear), operands.rows(output), torch.get_num_threads()
-        )
-        return output.view(*hidden.shape[:-1], -1)
+        target = operands.rows(output.view(rows.shape[0], -1))
+        self._build.linear(operands.rows(rows), rows.shape[0], operands.linear(linear), target, torch.get_num_threads())
+        return output
 
 
 def _dense_heads(heads: Tensor) -> Tensor:
