@@ -44,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--dtype", default="bfloat16")
-    for name, default in {"clients": 64, "requests": 128, "prompt-tokens": 64, "new-tokens": 96, "rounds": 3}.items():
+    for name, default in {"clients": 64, "requests": 128, "prompt-tokens": 16, "new-tokens": 48, "rounds": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
 

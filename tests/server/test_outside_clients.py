@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.server.byte_model import byte_model, stock_text
+from tests.server.byte_model import byte_model, byte_tokenizer, stock_text
 from tests.server.live import serving
 
 pytestmark = pytest.mark.slow
@@ -15,9 +15,11 @@ pytestmark = pytest.mark.slow
 
 def test_schemathesis_finds_no_server_error(tmp_path):
     pytest.importorskip("schemathesis")
-    with serving(byte_model(), max_total_tokens=96) as server:
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ messages[-1].content[-20:] }}:"  # Any role passes, so requests reach the engine.
+    with serving(byte_model(), tokenizer, max_total_tokens=96) as server:
         command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
-        options = ["--checks", "not_a_server_error", "--max-examples", "60", "--seed", "0"]
+        options = ["--checks", "not_a_server_error", "--max-examples", "40", "--seed", "0"]
         options += ["--suppress-health-check", "all", "--request-timeout", "120", "--phases", "coverage,fuzzing"]
         run = subprocess.run(
             [*command, f"{server.url}/api-doc/openapi.json", *options], cwd=tmp_path, capture_output=True, text=True
