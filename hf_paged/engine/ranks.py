@@ -86,6 +86,8 @@ class _Rank(Loop):
 def _set_fatal_error(reference: "weakref.ref[_Rank]", cause: str) -> None:
     if loop := reference():
         loop.fatal_error = RankFailure(cause)
+        if loop.runner:
+            loop.runner.graphs = None  # NCCL cannot shut down while a graph holds its collectives.
 
 
 class _Announcer:

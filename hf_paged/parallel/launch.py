@@ -41,8 +41,9 @@ def start_ranks(tp_size: int) -> None:
     if start := rank_starter.get():
         return start()
     script = shlex.join(sys.argv) if sys.argv[0].endswith(".py") else "SCRIPT.py"
+    advice = f"Pass tp_size={num_launched()}, or start" if num_launched() > 1 else "Start"
     raise ValueError(
-        f"tp_size={tp_size} needs {tp_size} processes, and this run has {num_launched()}. Start it with "
+        f"tp_size={tp_size} needs {tp_size} processes, and this run has {num_launched()}. {advice} it with "
         f"`torchrun --standalone --nproc-per-node {tp_size} {script}` or "
         f"`accelerate launch --multi_gpu --num_processes {tp_size} {script}` (which works on CPUs too)"
     )

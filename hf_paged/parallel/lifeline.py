@@ -33,8 +33,8 @@ class Lifeline:
         self._patience = patience
         self._listeners: list[Callable[[str], None]] = []
         self._lock = threading.RLock()
-        self._thread = threading.Thread(target=self._watch, name="hf-paged-lifeline", daemon=True)
-        self._thread.start()
+        self._threads: list[threading.Thread] = []
+        self._start(self._watch)
 
     def listen(self, listener: Callable[[str], None]) -> None:
         """It will be called once with the cause, on any thread."""
@@ -42,6 +42,10 @@ class Lifeline:
             self._listeners.append(listener)
             if self.cause:
                 listener(self.cause)
+
+    def run_at_end(self, action: Callable[[], object]) -> None:
+        """For an action that may block. Its thread starts now, as none can once the interpreter is ending."""
+        self._start(lambda: self.has_ended.wait() and action())
 
     def end(self, cause: str) -> None:
         """Only the first cause counts, as the later ones are its consequences."""
@@ -54,8 +58,13 @@ class Lifeline:
 
     def wait_until_told(self) -> None:
         """After `end`, wait until the others know."""
-        if threading.current_thread() is not self._thread:
-            self._thread.join(2 * _LAST_ROUND.total_seconds())
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(2 * _LAST_ROUND.total_seconds())
+
+    def _start(self, target: Callable[[], object]) -> None:
+        self._threads.append(threading.Thread(target=target, name="hf-paged-lifeline", daemon=True))
+        self._threads[-1].start()
 
     def _watch(self) -> None:
         peers = [peer for peer in range(self._group.size()) if peer != self._group.rank()]

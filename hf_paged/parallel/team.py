@@ -44,9 +44,9 @@ class Team:
         weakref.finalize(self, _leave, self.lifeline, self.rank, groups, os.getpid())
         if device.type == "cuda":
             # `device_id` connects the ranks now: that could not happen while a graph is being captured.
-            self._devices = nccl = distributed.new_group(backend="nccl", device_id=device)
-            # Aborting frees a stream that waits for a lost rank. It may itself block, so it gets a thread.
-            self.lifeline.listen(lambda _: _start_abort(nccl))
+            self._devices = distributed.new_group(backend="nccl", device_id=device)
+            # Aborting frees a stream that waits for a lost rank, but returns only once the graphs are gone.
+            self.lifeline.run_at_end(self._devices.abort)
 
     def check(self) -> None:
         if self.lifeline.cause:
@@ -95,14 +95,14 @@ class Team:
         """Every rank's values."""
         own = torch.tensor(values, dtype=torch.int64, device="cpu")
         everyone = [torch.empty_like(own) for _ in range(self.size)]
-        self._run("all_gather", own, self._host.allgather, [everyone], [own])
+        self._run(distributed.all_gather, own, everyone, own, group=self._host)
         return [row.tolist() for row in everyone]
 
     def sum(self, part: Tensor) -> Tensor:
         """The sum over all ranks, which may overwrite `part`."""
         self._check_stepping()
         part = part.contiguous()
-        self._run("all_reduce", part, self._devices.allreduce, [part])
+        self._run(distributed.all_reduce, part, part, group=self._devices)
         return part
 
     def gather_columns(self, part: Tensor, widths: list[int]) -> Tensor:
@@ -112,7 +112,7 @@ class Team:
             return part.new_empty((*part.shape[:-1], sum(widths)))
         padded = functional.pad(part, (0, max(widths) - part.shape[-1])).contiguous()  # A gather takes one shape.
         parts = [torch.empty_like(padded) for _ in widths] if self.rank == 0 else []
-        self._run("gather", padded, self._devices.gather, parts, padded, 0)
+        self._run(distributed.gather, padded, padded, parts, dst=0, group=self._devices)
         return torch.cat([x[..., :width] for x, width in zip(parts, widths, strict=True)], -1) if parts else part
 
     def _check_stepping(self) -> None:
@@ -123,19 +123,18 @@ class Team:
             )
 
     def _broadcast(self, tensor: Tensor) -> Tensor:
-        self._run("broadcast", tensor, self._host.broadcast, tensor, 0)
+        self._run(distributed.broadcast, tensor, tensor, src=0, group=self._host)
         return tensor
 
-    def _run(self, name: str, payload: Tensor, start: Any, *arguments: Any) -> None:
+    def _run(self, collective: Any, payload: Tensor, *arguments: Any, **where: Any) -> None:
         self.check()
-        self.calls[name] += 1
-        self.bytes[name] += payload.nbytes
+        self.calls[collective.__name__] += 1
+        self.bytes[collective.__name__] += payload.nbytes
         try:
-            work = start(*arguments)
             if payload.is_cuda:
-                work.wait()  # Only orders the streams, so it can be captured.
+                collective(*arguments, **where)  # It only joins the stream, so it can be captured.
             else:
-                self._wait(work)
+                self._wait(collective(*arguments, **where, async_op=True))
         except RuntimeError as error:
             if not self.lifeline.has_ended.wait(_VERDICT_SECONDS):  # It knows which rank it was, and why.
                 raise
@@ -161,11 +160,6 @@ class Team:
 
 def _describe(rank: int, error: BaseException) -> str:
     return f"rank {rank} raised {type(error).__name__}: {error}".removesuffix(": ")
-
-
-def _start_abort(nccl: Any) -> None:
-    with suppress(RuntimeError):  # The interpreter is ending, and starts no more threads.
-        threading.Thread(target=nccl.abort, name="hf-paged-abort", daemon=True).start()
 
 
 def _leave(lifeline: Lifeline, rank: int, groups: list[Any], process_id: int) -> None:

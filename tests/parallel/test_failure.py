@@ -34,11 +34,11 @@ def interrupt():
 
 def fail_at_third_step(folder, culprit, fault):
     model, steps, errors = sharded(folder), iter(range(1, 100)), []
-    if distributed.get_rank() == culprit:
-        model.model.layers[1].register_forward_pre_hook(lambda *_: fault() if next(steps) == 3 else None)
+    is_culprit = distributed.get_rank() == culprit
+    model.model.layers[1].register_forward_pre_hook(lambda *_: fault() if is_culprit and next(steps) == 3 else None)
     for _ in range(2):
         with pytest.raises((Exception, KeyboardInterrupt)) as caught:
-            model.generate(**left_padded(PROMPTS), **SETTINGS)
+            model.generate(**left_padded(PROMPTS, model.device), **SETTINGS)
         errors.append(f"{caught.typename}: {caught.value}")
     assert isinstance(model._paged_loop.fatal_error, RankFailure)
     if fault is break_down or fault is interrupt:

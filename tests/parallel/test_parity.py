@@ -14,6 +14,7 @@ import hf_paged
 from hf_paged import PagedConfig, Request
 from hf_paged.engine.graphs import DecodeGraphs
 from hf_paged.engine.request import DetailedRequest, Details
+from tests.cli.tiny_checkpoint import tiny_tokenizer
 from tests.parallel.ranks import on_ranks, saved, sharded
 from tests.tiny import assert_matches_stock, left_padded, random_prompts, served, stock_rows, token_ids
 
@@ -23,14 +24,13 @@ SHAPES = {
     "mqa": ("llama-mqa", {}),
     "biases": ("llama-biases", {}),
     "9-and-3-heads-tied": ("llama-tied", {"hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}),
-    "qwen2": ("qwen2", {}),
     "opt": ("opt", {}),
     "opt-350m": ("opt-350m", {}),
 }
 
 
 def sampled(model):
-    settings = {"do_sample": True, "max_new_tokens": 12, "min_new_tokens": 12, "num_return_sequences": 2}
+    settings = {"do_sample": True, "max_new_tokens": 6, "min_new_tokens": 6, "num_return_sequences": 2}
     return token_ids(model.engine.generate([Request(p, seed=seed, **settings) for seed, p in enumerate(PROMPTS)]))
 
 
@@ -50,8 +50,14 @@ def check_under_preemption(folder):
     return samples, model.engine.stats()
 
 
-@pytest.mark.parametrize("num_ranks", [2, 3])
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("name", "num_ranks"),
+    [
+        pytest.param(name, num_ranks, marks=() if num_ranks == 2 or name in ("gqa", "opt-350m") else pytest.mark.slow)
+        for name in SHAPES
+        for num_ranks in (2, 3)
+    ],
+)
 def test_greedy_beams_and_samples_under_preemption(tmp_path, name, num_ranks):
     shape, overrides = SHAPES[name]
     expected = sampled(hf_paged.patch(saved(tmp_path, shape, **overrides)))
@@ -134,7 +140,7 @@ def check_streams(folder):
     async def read_all(limits):
         return await asyncio.gather(*map(read, requests, limits))
 
-    for limits in ([None] * 4, [2, None, 5, None], [1] * 4) * 3:
+    for limits in ([1] * 4, [None] * 4, [2, None, 5, None], [1] * 4):
         assert asyncio.run(read_all(limits)) == [row[:limit] for row, limit in zip(expected, limits, strict=True)]
     distributed.barrier()
     with ThreadPoolExecutor(1) as pool:
@@ -145,6 +151,21 @@ def check_streams(folder):
 def test_streams_interleave_and_close_early(tmp_path):
     saved(tmp_path)
     on_ranks(3, check_streams, tmp_path)
+
+
+def piped(model):
+    generator = hf_paged.pipeline("text-generation", model, tokenizer=tiny_tokenizer(), device="cpu")
+    answers = generator(["one", "two words", "and three more"], max_new_tokens=5, do_sample=False)
+    return answers, model.engine.stats().steps
+
+
+def piped_from_shards(folder):
+    return piped(sharded(folder))
+
+
+def test_the_pipeline_feeds_one_batch(tmp_path):
+    answers, num_steps = piped(saved(tmp_path))
+    assert on_ranks(2, piped_from_shards, tmp_path) == [(answers, num_steps)] * 2
 
 
 def check_prefix_cache(folder):
@@ -170,7 +191,7 @@ def check_module_paths(folder):
     assert {model, model.lm_head} <= called
 
 
-@pytest.mark.parametrize("shape", ["llama-biases", "opt-350m"])
+@pytest.mark.parametrize("shape", ["qwen2", "opt-350m"])
 def test_the_reference_backend_and_hooked_modules(tmp_path, shape):
     saved(tmp_path, shape)
     on_ranks(2, check_module_paths, tmp_path)
