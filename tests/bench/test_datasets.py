@@ -6,7 +6,7 @@ from hf_paged.bench.serving.datasets import read_conversations, with_conversatio
 from hf_paged.bench.serving.errors import SetupError
 from hf_paged.bench.serving.workloads import WORKLOADS
 
-TURNS = [("system", "be brief"), ("human", "a b"), ("gpt", "c d é"), ("human", "f"), ("gpt", "g h"), ("human", "i")]
+TURNS = [("system", "be brief"), ("human", "a b"), ("gpt", "c d é"), (" Human ", "f"), ("gpt", "g h"), ("human", "i")]
 RECORDS = [
     {"conversations": [{"from": who, "value": text} for who, text in TURNS]},
     {"messages": [{"role": "user", "content": "j\u2028k"}, {"role": "assistant", "content": "l"}]},
@@ -36,6 +36,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, text, encoding):
         (b'{"instruction": "a", "output": "b"}\n{"instruction": ', "not JSON at line 2"),
         (b'[{"instruction": "a", "output": "b"}, {"text": "c"}]', "record 2"),
         (b'[{"instruction": "a", "output": 3}]', "record 1"),
+        (b'{"conversations": [{"from": "me", "value": "a"}]}', "record 1 .* a turn from 'me'"),
         (b"[3]", "record 1"),
         (b'{"instruction": "\xe9"}', "not UTF-8"),
     ],

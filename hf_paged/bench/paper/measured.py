@@ -29,7 +29,7 @@ _SEQUENCE_TOKENS = 256
 
 class MeasuredFigures:
     def __init__(self, is_quick: bool, seed: int, on_run: Callable[[], Any]) -> None:
-        seconds, loads = (5.0, (0.5, 0.85, 1.3)) if is_quick else (30.0, LOADS)
+        seconds, loads = (6.0, (0.5, 0.9, 1.6)) if is_quick else (30.0, LOADS)
         model = random_model(CONFIGS[SMALL_MODEL])
         self._rig = Rig(partial(MeasuredExecutor, model), _SERVER, lambda _: seconds, loads, seed, on_run)
         self._micro = Microbenchmarks(model, repeats=5 if is_quick else 25)
@@ -78,7 +78,13 @@ class MeasuredFigures:
         )
         header = ["", "Measured req/s", "Simulated req/s", "Error", "Error in latency at the lowest rate"]
         panel = Panel(f"{SMALL_MODEL}, alpaca", "", "Sustained rate (req/s)", series, "bars")
-        return Figure("Simulator check", "The model's error", "measured", [panel], [Table(title, header, rows)])
+        return Figure(
+            "Simulator check",
+            "Against a simulation of the same runs",
+            "measured",
+            [panel],
+            [Table(title, header, rows)],
+        )
 
     def attention(self) -> Figure:
         micro, panels = self._micro, []

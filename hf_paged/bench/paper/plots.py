@@ -21,7 +21,7 @@ _COLUMNS = 3
 
 def draw(figure: Figure, path: Path) -> None:
     num_rows, num_columns = -(-len(figure.panels) // _COLUMNS), min(len(figure.panels), _COLUMNS)
-    canvas = Canvas((max(4.2 * num_columns, 6), 0.6 + 3.1 * num_rows), layout="constrained")
+    canvas = Canvas((max(4.2 * num_columns, 7), 0.6 + 3.1 * num_rows), layout="constrained")
     canvas.suptitle(f"{figure.kind.upper()}. {figure.label}: {figure.title}", fontweight="bold")
     legend: dict[str, Any] = {}
     for axes, panel in zip(canvas.subplots(num_rows, num_columns, squeeze=False).flat, figure.panels, strict=True):

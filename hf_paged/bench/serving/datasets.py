@@ -16,6 +16,7 @@ Conversation = list[tuple[str, str]]  # Each round's question and answer.
 
 _MAX_CONVERSATIONS = 5000  # Tokenizing all of ShareGPT takes minutes, and would change no figure.
 _ASKERS, _ANSWERERS = ("human", "user"), ("gpt", "assistant", "chatgpt", "bard", "bing")
+_SPEAKERS = (*_ASKERS, *_ANSWERERS, "system", "developer", "tool", "function", "function_call", "observation")
 _BETWEEN_VALUES = re.compile(r"\s*")
 _FORMATS = (
     'ShareGPT\'s {"conversations": [{"from", "value"}, ...]} or Alpaca\'s {"instruction", "input", "output"}, '
@@ -49,6 +50,8 @@ def read_conversations(path: Path) -> list[Conversation]:
             rounds = [(asked, answer) for asked, answer in _rounds(record) if asked.strip() and answer.strip()]
         except (KeyError, TypeError, AttributeError) as error:
             raise SetupError(f"record {number} of {path} has the wrong fields; expected {_FORMATS}") from error
+        except SetupError as error:
+            raise SetupError(f"record {number} of {path} {error}") from None
         if rounds:
             conversations.append(rounds)
     if not conversations:
@@ -60,14 +63,20 @@ def _rounds(record: dict[str, Any]) -> Conversation:
     if "instruction" in record:
         return [("\n\n".join(filter(None, [record["instruction"], record.get("input")])), record["output"] or "")]
     turns = [
-        (turn["from"], turn["value"]) if "from" in turn else (turn["role"], turn["content"])
+        (_speaker(turn["from"]), turn["value"]) if "from" in turn else (_speaker(turn["role"]), turn["content"])
         for turn in record["messages" if "messages" in record else "conversations"]
     ]
     return [
         (asked or "", answer or "")
         for (asker, asked), (answerer, answer) in pairwise(turns)
-        if asker.lower() in _ASKERS and answerer.lower() in _ANSWERERS
+        if asker in _ASKERS and answerer in _ANSWERERS
     ]
+
+
+def _speaker(name: str) -> str:
+    if (speaker := name.strip().lower()) not in _SPEAKERS:
+        raise SetupError(f"has a turn from {name!r}; name the speakers human and gpt, or user and assistant")
+    return speaker
 
 
 def with_conversations(
