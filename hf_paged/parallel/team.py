@@ -16,7 +16,7 @@ from torch.nn import functional
 
 from hf_paged.parallel.lifeline import FOREVER, Lifeline, RankFailure, sever
 
-_SILENCE_BETWEEN_MACHINES = timedelta(seconds=8)
+_SILENCE_BETWEEN_MACHINES = timedelta(seconds=7)
 _WAIT_SLICE = timedelta(seconds=0.5)
 _VERDICT_SECONDS = 3
 # A message goes in one broadcast if it fits this many int32, its length included, and otherwise in two.
