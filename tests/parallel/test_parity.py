@@ -15,6 +15,7 @@ from hf_paged import PagedConfig, Request
 from hf_paged.engine.graphs import DecodeGraphs
 from hf_paged.engine.request import DetailedRequest, Details
 from tests.cli.tiny_checkpoint import tiny_tokenizer
+from tests.generate.test_contract import Recorder
 from tests.parallel.ranks import on_ranks, saved, sharded
 from tests.tiny import assert_matches_stock, left_padded, random_prompts, served, stock_rows, token_ids
 
@@ -67,20 +68,9 @@ def test_greedy_beams_and_samples_under_preemption(tmp_path, name, num_ranks):
     assert results == [results[0]] * num_ranks
 
 
-class Collector:
-    def __init__(self):
-        self.seen = []
-
-    def put(self, tokens):
-        self.seen.append(tokens.tolist())
-
-    def end(self):
-        self.seen.append("end")
-
-
 def everything_returned(model):
     """Integers and floats, apart."""
-    inputs, engine, streamer = left_padded(PROMPTS), model.engine, Collector()
+    inputs, engine, streamer = left_padded(PROMPTS), model.engine, Recorder()
     detailed = {"max_new_tokens": 6, "return_dict_in_generate": True, "output_scores": True, "output_logits": True}
     greedy, beams = served(model, **inputs, **detailed), served(model, **inputs, **detailed, num_beams=2)
     eos = int(greedy.sequences[0, -4])
