@@ -44,6 +44,10 @@ class Sequence:
         pool.release(reversed(self.blocks))
         self.forget_blocks()
 
+    def extend_namespace(self, suffix: bytes) -> None:
+        self.namespace += suffix
+        self._keys = []
+
     def forget_blocks(self) -> None:
         self.blocks = array("i")
         self.num_computed = 0

@@ -18,6 +18,7 @@ class RunningBatch:
     def __init__(self, call: Call, counters: Counters) -> None:
         self.runner = call.runner
         self.autocast = call.model.autocast
+        self.fingerprint = call.fingerprint
         self.scheduler = Scheduler(call.limits, counters)
         self.jobs: dict[Group, Job] = {}
         self.has_shrunk = False
@@ -93,9 +94,7 @@ class RunningBatch:
         self.runner.cache.release()
         self.scheduler = Scheduler(self.scheduler.limits, self.scheduler.counters)
         for group in self.jobs:
-            group.swapped = None
-            for sequence in group.sequences:
-                sequence.forget_blocks()
+            group.forget_blocks()
             self.scheduler.add(group)
         self._is_torn = False
 

@@ -57,9 +57,11 @@ class Engine:
         def tokens() -> Generator[Token, None, None]:
             reader = TokenReader(job, request)
             try:
-                self._loop.submit(call, [job])
+                if (current := self._loop.renew(call)) is not call:
+                    job.move_to(current)
+                self._loop.submit(current, [job])
                 while not reader.is_exhausted:
-                    self._loop.run_until(reader.has_news)
+                    self._loop.wait(job, reader.has_news)
                     yield from reader.read()
                 if job.error:
                     raise job.error
@@ -121,7 +123,7 @@ class Engine:
             try:
                 self._loop.submit(call, jobs)
                 for job, request in zip(jobs, listed, strict=True):
-                    self._loop.run_until(lambda: job.is_done)  # noqa: B023
+                    self._loop.wait(job)
                     yield job.error or read_result(job, request)
             finally:
                 self._loop.abort(jobs)
@@ -139,7 +141,7 @@ class Engine:
                 if not isinstance(request, Request):
                     raise ValueError(f"expected an hf_paged.Request, not {type(request).__name__}")
                 jobs.append(translate(request))
-            except (ValueError, TypeError, OverflowError) as error:
+            except (ValueError, TypeError, OverflowError, LookupError, AttributeError) as error:
                 raise BadRequest(index, str(error)) from error
         return call, jobs
 

@@ -1,5 +1,6 @@
 """Decode steps replayed from recordings, one for each bucket of batch sizes."""
 
+import threading
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +13,8 @@ from hf_paged.models.step import StepInputs
 
 MAX_GRAPH_ROWS = 256
 _MIN_BUFFER_LEN = 1 << 16
+_RETRIES_AFTER_OUT_OF_MEMORY = 3
+_recording = threading.Lock()  # torch allows one capture at a time in a process.
 
 Forward = Callable[[], Tensor]
 # Takes a forward, and returns one that repeats its device work without running any Python of it.
@@ -31,6 +34,7 @@ class DecodeGraphs:
 
     def __init__(self, device: torch.device, block_size: int, new_recorder: Callable[[], Recorder]) -> None:
         self.has_failed = False
+        self._retries = _RETRIES_AFTER_OUT_OF_MEMORY
         self._device = device
         self._block_size = block_size
         self._new_recorder = new_recorder
@@ -58,12 +62,17 @@ class DecodeGraphs:
 
             try:
                 self._recorder = self._recorder or self._new_recorder()
-                self._replays[num_rows] = self._recorder(eager)
+                with _recording:
+                    self._replays[num_rows] = self._recorder(eager)
             except RuntimeError as error:
                 self._reset(0)
                 result = eager()  # If this raises too, the fault is not the recording's.
-                self.has_failed = True
-                warnings.warn(f"hf_paged could not capture a CUDA graph, and goes on without: {error}", stacklevel=2)
+                self._retries -= 1
+                if self._retries < 0 or not isinstance(error, torch.OutOfMemoryError):
+                    self.has_failed = True
+                    warnings.warn(
+                        f"hf_paged goes on without CUDA graphs, since a capture failed: {error}", stacklevel=2
+                    )
                 return result
         return self._replays[num_rows]()
 

@@ -23,6 +23,7 @@ class Call:
     model: BoundModel
     runner: Runner
     limits: Limits
+    fingerprint: bytes  # Of the model when the call began.
     namespace: bytes
 
 
@@ -30,6 +31,7 @@ class Job:
     """Making one checks it. The thread that runs the steps writes its state, and any other may read it."""
 
     def __init__(self, call: Call, decoder: Decoder, lookup: PromptLookup | None = None) -> None:
+        self.call = call
         self.decoder = decoder
         self.lookup = lookup
         self.num_steps = 0  # Lags the decoder's, so that a reader sees whole steps only.
@@ -57,6 +59,13 @@ class Job:
         self.group.scores_prompt = decoder.settings.prompt_logprobs
         self.prompt_logprobs: list[float] = []
         self.has_embeddings = any(prompt.embeddings is not None for prompt in decoder.prompts)
+
+    def move_to(self, call: Call) -> None:
+        """Go on from the tokens so far, with the model as `call` found it."""
+        self.call = call
+        self.group.forget_blocks()
+        for sequence in self.group.sequences:
+            sequence.extend_namespace(call.fingerprint)
 
     def report_step(self) -> None:
         self.num_steps = self.decoder.num_steps
@@ -87,9 +96,7 @@ def _check_prompt(prompt: Prompt, max_new_tokens: int, model: BoundModel) -> Non
                 f"token id {token_id} is outside the vocabulary of {model.vocab_size} (0 to {model.vocab_size - 1}); "
                 "use the model's own tokenizer"
             )
-    if prompt.embeddings is not None and prompt.embeddings.shape[1] != (
-        width := model.family.embedding.weight.shape[1]
-    ):
+    if prompt.embeddings is not None and prompt.embeddings.shape[1] != (width := model.embedding_width):
         raise ValueError(
             f"inputs_embeds has {prompt.embeddings.shape[1]} features, but the model's embeddings have {width}"
         )

@@ -39,6 +39,7 @@ class Loop:
         self._working = threading.Lock()  # Held while the turn is in use, and never left held.
         self._arrivals: deque[tuple[Call, Job]] = deque()
         self._aborts: deque[Job] = deque()
+        self._parked: dict[Job, None] = {}  # Begun under other weights or adapters than the batch's.
         self._unattended: deque[Job] = deque()
         self._worker: threading.Thread | None = None
 
@@ -67,14 +68,23 @@ class Loop:
             else:
                 limits = self._plan_limits(layout, model.vocab_size)
             self.num_blocks = limits.num_blocks
-            return Call(model, self.runner, limits, model.fingerprint() if config.frozen_weights else urandom(16))
+            fingerprint = model.fingerprint()
+            return Call(model, self.runner, limits, fingerprint, fingerprint if config.frozen_weights else urandom(16))
+
+    def renew(self, call: Call) -> Call:
+        """The same call, unless the model has changed since it began."""
+        if call.model.fingerprint() == call.fingerprint:
+            return call
+        family = call.model.family
+        with call.model.modes():
+            return self.open_call(type(family)(family.model))
 
     def submit(self, call: Call, jobs: Iterable[Job]) -> None:
-        """Queue the jobs. They advance while any thread is in `run_until`."""
+        """Queue the jobs. They advance while any thread is in `wait`."""
         self._arrivals.extend([(call, job) for job in jobs])
 
     def submit_unattended(self, call: Call, job: Job) -> None:
-        """Queue a job whose caller cannot wait in `run_until`. A worker does, for as long as there are such jobs."""
+        """Queue a job whose caller cannot `wait`. A worker does, for as long as there are such jobs."""
         self.submit(call, [job])
         with self._changed:
             self._unattended.append(job)
@@ -90,7 +100,24 @@ class Loop:
             if not self._aborts:
                 break
 
-    def run_until(self, is_satisfied: Callable[[], bool]) -> None:
+    def wait(self, job: Job, has_news: Callable[[], bool] = lambda: False) -> None:
+        """Return when the job is done or has news."""
+        while not (job.is_done or has_news()):
+            if job in self._parked:
+                self._resume(job.call)
+            self._run_until(lambda: job.is_done or has_news() or job in self._parked)
+
+    def _resume(self, old: Call) -> None:
+        """Bring back the jobs that began under the same model as this call, under the model as it is now."""
+        call = self.renew(old)
+        with self._opening:
+            for job in [job for job in list(self._parked) if job.call.fingerprint == old.fingerprint]:
+                if job.call.model.autocast == call.model.autocast:
+                    job.move_to(call)
+                    self._parked.pop(job, None)
+                    self._arrivals.append((call, job))
+
+    def _run_until(self, is_satisfied: Callable[[], bool]) -> None:
         if self._is_inside_step():
             raise RuntimeError("a callback or hook cannot wait for the engine whose step it is part of")
         try:
@@ -105,6 +132,7 @@ class Loop:
     def close(self) -> None:
         """Fail what is unfinished, and free the pool and the worker."""
         jobs = [job for _, job in list(self._arrivals)] + list(self.batch.jobs.values() if self.batch else ())
+        jobs += self._parked
         for job in jobs:
             job.finish(RuntimeError("the engine was closed while this request was running"))
         self._aborts.extend(jobs)
@@ -158,6 +186,7 @@ class Loop:
         """Bring the batch up to date with the aborts and arrivals, and let an idle one give its memory back."""
         while self._aborts:
             self._aborts[0].finish()
+            self._parked.pop(self._aborts[0], None)
             if self.batch:
                 self.batch.abort(self._aborts[0])
             self._aborts.popleft()
@@ -175,9 +204,13 @@ class Loop:
             self._drop_batch()
 
     def _admit(self, call: Call, job: Job) -> bool:
-        """A job for another dtype, device or autocast waits until the batch has run dry."""
+        """A job for another autocast waits until the batch has run dry."""
         if job.is_done:
             return True
+        if self.batch and self.batch.fingerprint != call.fingerprint:
+            # They would run on a model that they did not begin with. Each waits until its own caller wants more.
+            self._parked.update(dict.fromkeys(self.batch.jobs.values()))
+            self._drop_batch()
         if self.batch and (self.batch.runner is not call.runner or self.batch.autocast != call.model.autocast):
             if self.batch.jobs:
                 return False
@@ -196,7 +229,7 @@ class Loop:
         try:
             while job := self._next_unattended():
                 try:
-                    self.run_until(lambda: job.is_done)
+                    self.wait(job)
                 except BaseException as error:
                     job.finish(error)
                     self._aborts.append(job)

@@ -36,6 +36,12 @@ class Group:
         self.swapped: Swapped | None = None
         self.was_admitted = False
 
+    def forget_blocks(self) -> None:
+        """For when their pool is gone."""
+        self.swapped = None
+        for sequence in self.sequences:
+            sequence.forget_blocks()
+
 
 class Chunk(NamedTuple):
     """Compute `sequence.tokens[start:end]`, then `draft`. The last `num_logits` positions need logits."""

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from hf_paged.cache.kv_cache import CacheLayout
 from hf_paged.models.family import Family
-from hf_paged.models.inspection import has_stock_code, is_plain, plain_linear
+from hf_paged.models.inspection import is_plain, plain_linear
+from hf_paged.models.obstacles import find_obstacle
 from hf_paged.models.step import PagedStep, PlainModules, StepInputs
 from hf_paged.ops.interface import DTYPES, KVBlocks, LayerStack, LayerWeights, Ops
 
@@ -28,11 +29,12 @@ class BoundModel:
     def __init__(self, family: Family) -> None:
         self.family = family
         self._modules = list(family.model.modules())
-        if obstacle := family.patch_layers() or family.unsupported() or _module_obstacle(family, self._modules):
+        if obstacle := family.patch_layers() or family.unsupported() or find_obstacle(family, self._modules):
             raise Unsupported(obstacle)
         self.device = _execution_device(family.embedding)
         self.vocab_size: int = family.shard.widths.vocabulary if family.shard else family.embedding.weight.shape[0]
-        self._layer_devices = tuple(_execution_device(layer.self_attn.k_proj) for layer in family.layers)
+        self.embedding_width: int = family.embedding.weight.shape[1]
+        self._layer_devices = tuple(_execution_device(layer.self_attn.k_proj, layer) for layer in family.layers)
         kinds = sorted({device.type for device in self._layer_devices})
         self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
         self.needs_inference_mode = torch.is_inference_mode_enabled()
@@ -42,6 +44,10 @@ class BoundModel:
             gated_mlps=frozenset(filter(family.is_plain_gated_mlp, self._modules)),
         )
         self._skips_trunk = is_plain(family.model, f"{family.prefix}ForCausalLM") and family.has_plain_trunk()
+        # A hook that takes keyword arguments expects those that stock's trunk passes.
+        self._skips_trunk &= not any(
+            x._forward_hooks_with_kwargs for layer in family.layers for x in (layer, layer.self_attn)
+        )
         self._stacks: dict[Ops, LayerStack | None] = {}
 
     def cache_layout(self, block_size: int) -> CacheLayout:
@@ -55,14 +61,16 @@ class BoundModel:
 
     def fingerprint(self) -> bytes:
         """Changes with the adapter in use, and with most changes to the weights."""
+        # accelerate's hooks move offloaded weights in and out all the time.
+        is_settled = not any("_hf_hook" in vars(module) for module in self._modules)
         state: list[Any] = [
             (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
             for module in self._modules
             for tensor in module._parameters.values()
-            if type(tensor) is nn.Parameter
+            if is_settled and type(tensor) is nn.Parameter
         ]
         for module in self._modules:
-            state += module._forward_hooks.keys(), module._forward_pre_hooks.keys()
+            state += *module._forward_hooks, *module._forward_pre_hooks
             if hasattr(type(module), "merged_adapters") or "merged_adapters" in vars(module):
                 state += [getattr(module, name, None) for name in _ADAPTER_STATE]
         return sha256(repr(state).encode()).digest()
@@ -100,7 +108,7 @@ class BoundModel:
             position_ids=inputs.positions[None].long(),
             # transformers takes a four-dimensional mask as it is, and so builds none.
             attention_mask=torch.ones((1, 1, 1, 1), dtype=torch.bool, device=self.device),
-            logits_to_keep=inputs.logit_rows.long(),
+            logits_to_keep=inputs.logit_rows.tolist(),  # A tensor would lie on the first card, not the last.
             use_cache=False,
             return_dict=True,
             paged_step=step,
@@ -156,8 +164,9 @@ class BoundModel:
         return [module for module in self._modules if not module._modules and module not in inside_layers]
 
 
-def _execution_device(module: nn.Module) -> torch.device:
-    device = next(chain(module.parameters(), module.buffers())).device
+def _execution_device(*candidates: nn.Module) -> torch.device:
+    """That of the first with any tensors: a quantized module may hide its own."""
+    module, device = next((x, tensor.device) for x in candidates for tensor in chain(x.parameters(), x.buffers()))
     if device.type == "meta":  # Offloaded by accelerate, or never loaded.
         hooks = [vars(part)["_hf_hook"] for part in module.modules() if "_hf_hook" in vars(part)]
         places = [hook.execution_device for hook in hooks if getattr(hook, "execution_device", None) is not None]
@@ -165,27 +174,3 @@ def _execution_device(module: nn.Module) -> torch.device:
             raise Unsupported("the model's weights are on the meta device")
         device = torch.empty(0, device=places[0]).device
     return device
-
-
-def _module_obstacle(family: Family, modules: list[nn.Module]) -> str | None:
-    model = family.model
-    if hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable") or model._compiled_call_impl:
-        return "the model's forward is compiled"
-    if not has_stock_code(model, f"{family.prefix}ForCausalLM") or not has_stock_code(
-        model.model, f"{family.prefix}Model"
-    ):
-        return "the model's class has its own forward"
-    if family.shard and (replaced := family.shard.find_replaced(family.split_modules)):
-        return f"a sharded layer has been wrapped, resized or replaced ({type(replaced).__name__})"
-    for module in modules:
-        if module.training and isinstance(module, nn.Dropout) and module.p:
-            return "dropout is live; call model.eval()"
-        for hook in module._forward_pre_hooks.values():
-            if {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
-                return "adapter_names and aLoRA choose an adapter for each row of a padded batch"
-        for tensor in module._parameters.values():
-            if type(tensor).__name__ == "DTensor":
-                return "the weights are sharded as DTensors"
-        if "_is_fsdp_managed_module" in vars(module) or hasattr(module._parameters.get("weight"), "ds_id"):
-            return "FSDP or DeepSpeed ZeRO-3 gathers the weights, so all ranks must step together"
-    return None

@@ -1,11 +1,15 @@
 """Telling stock modules, whose work a kernel may take over, from those that must be called as they are."""
 
+from functools import partial
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from hf_paged.models.subclassing import stock_class
 from hf_paged.ops.interface import DTYPES, Linear
 
+_STOCK_PACKAGES = ("transformers", "torch", "kernels")
 # transformers leaves these behind after a call that asked for hidden states. They do nothing in other calls.
 _DORMANT_HOOKS = "transformers.utils.output_capturing"
 
@@ -14,7 +18,18 @@ def has_stock_code(module: nn.Module, *class_names: str) -> bool:
     """Whether its class's `forward` is that of one of these classes of torch or transformers."""
     forward = stock_class(module).forward
     owner = getattr(forward, "__qualname__", "").removesuffix(".forward")
-    return owner in class_names and forward.__module__.startswith(("transformers.", "torch.nn."))
+    return owner in class_names and is_stock_function(forward)
+
+
+def is_stock_function(function: Any) -> bool:
+    """Goes by where its code was defined, since `functools.wraps` copies names."""
+    while True:
+        function = function.func if isinstance(function, partial) else function
+        home = getattr(function, "__globals__", {}).get("__name__", type(function).__module__)
+        if home.partition(".")[0] not in _STOCK_PACKAGES:
+            return False
+        if (function := getattr(function, "__wrapped__", None)) is None:
+            return True
 
 
 def runs_class_forward(module: nn.Module) -> bool:

@@ -57,6 +57,7 @@ class Llama(Family):
         super().__init__(model)
         self._trunk = trunk = model.model
         self.embedding = trunk.embed_tokens
+        self.window = getattr(model.config, "sliding_window", None)  # Stock's cache honours it for any family.
         self.layers = list(trunk.layers)[: model.config.num_hidden_layers]
         self.num_heads, self.num_kv_heads = model.config.num_attention_heads, model.config.num_key_value_heads
         self.mlp_width = model.config.intermediate_size

@@ -10,5 +10,5 @@ class Qwen2(Llama):
 
     def __init__(self, model: Any) -> None:
         super().__init__(model)
-        if "sliding_attention" in model.config.layer_types:
-            self.window = model.config.sliding_window
+        if "sliding_attention" not in model.config.layer_types:
+            self.window = None

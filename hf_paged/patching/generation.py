@@ -4,13 +4,14 @@ import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
 from typing import Any
 from weakref import WeakValueDictionary
 
 from torch import Tensor
 from transformers import GenerationMixin
 
+from hf_paged.engine.config import PagedConfig
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.job import Call
 from hf_paged.engine.loop import Loop
@@ -43,7 +44,10 @@ deferral: ContextVar[Deferral | None] = ContextVar("deferral", default=None)
 
 
 class PagedGeneration:
-    _paged_loop: Loop
+    @cached_property
+    def _paged_loop(self) -> Loop:
+        """`patch` sets it. This one is for a model that was made from a patched model's class."""
+        return Loop(PagedConfig())
 
     @property
     def engine(self) -> Engine:
@@ -98,7 +102,8 @@ class PagedGeneration:
     ) -> Any:
         deferring = deferral.get()
         try:
-            call = (deferring and deferring.call) or self._open_call(stock_loop)
+            earlier = deferring and deferring.call
+            call = self._paged_loop.renew(earlier) if earlier else self._open_call(stock_loop)
             if not isinstance(logits_processor, PreparedProcessors):
                 raise Unsupported("the decoding loop was called directly")
             recipe = Recipe(call, generation_config, logits_processor, stopping_criteria, input_ids.shape[1])
@@ -106,7 +111,8 @@ class PagedGeneration:
         except Unsupported as obstacle:
             self._report_fallback(str(obstacle))
             padded_call = None
-        if padded_call and deferring and not padded_call.is_lockstep:
+        # `max_time` would count the wait for other inputs.
+        if padded_call and deferring and not padded_call.is_lockstep and generation_config.max_time is None:
             deferring.call = call
             raise Deferred(padded_call)
         token = deferral.set(None)  # A `generate()` from inside this one is a call of its own.

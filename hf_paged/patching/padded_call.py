@@ -1,5 +1,6 @@
 """One `generate()` call on the engine: from its padded inputs to jobs, and from those to stock's outputs."""
 
+from collections import deque
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ _HONOURED_ARGUMENTS = {
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "streamer", "tokenizer"),
     "inputs_tensor",
 }
+_IDLE_IF_FALSE = ("synced_gpus", "output_attentions", "output_hidden_states")
 
 
 class PaddedCall:
@@ -30,6 +32,7 @@ class PaddedCall:
         self._recipe = recipe
         self._input_ids = input_ids
         self._streamer: Any = arguments.get("streamer")
+        self._unstreamed: deque[list[int]] = deque()
         config, stopping = recipe.config, recipe.stopping
         pad = config._pad_token_tensor
         self._pad_id = int(pad.flatten()[0]) if stopping.pads_finished_rows and pad is not None else None
@@ -61,7 +64,11 @@ class PaddedCall:
 
     def wait(self) -> Any:
         for job in self._jobs:
-            self._loop.run_until(lambda: job.is_done)  # noqa: B023
+            # The streamer runs on this thread and outside the steps, so a slow one holds up nobody else.
+            while not job.is_done or self._unstreamed:
+                self._loop.wait(job, lambda: bool(self._unstreamed))
+                while self._unstreamed:
+                    self._streamer.put(torch.tensor(self._unstreamed.popleft(), device="cpu"))
             if job.error:
                 raise job.error
         if self._streamer is not None:
@@ -69,9 +76,7 @@ class PaddedCall:
         return self._outputs()
 
     def _job(self, view: BatchView, seed: int | None) -> Job:
-        on_step = (
-            None if self._streamer is None else lambda tokens: self._streamer.put(torch.tensor(tokens, device="cpu"))
-        )
+        on_step = None if self._streamer is None else self._unstreamed.append
         try:
             job = self._recipe.job(view, seed, self._pad_id, on_step=on_step)
             job.on_mirrored_step = on_step
@@ -131,7 +136,7 @@ def _check_arguments(arguments: dict[str, Any]) -> None:
     for name, value in arguments.items():
         if name in _CACHE_ARGUMENTS and getattr(value, "_is_user_defined", False):
             raise Unsupported(f"the caller's own cache (`{name}`) must be filled in place")
-        if name not in _HONOURED_ARGUMENTS and value is not None and value is not False:
+        if name not in _HONOURED_ARGUMENTS and value is not None and not (value is False and name in _IDLE_IF_FALSE):
             raise Unsupported(f"the engine does not take `{name}`")
 
 

@@ -68,7 +68,7 @@ class AutoModelForCausalLM(transformers.AutoModelForCausalLM):
     def from_pretrained(
         cls, *args: Any, paged_config: PagedConfig | None = None, tp_size: int = 1, **stock: Any
     ) -> Any:
-        if tp_size != 1:
+        if tp_size not in (1, None):
             loader = ShardLoader(*args, tp_size=tp_size, **stock)
             with (team := loader.join()).together():
                 return patch(loader.load(team), paged_config)
@@ -87,6 +87,8 @@ def _unwrap(model: Any) -> Any:
     """The transformers model inside the wrappers of PEFT and `torch.compile`."""
     if "_orig_mod" in getattr(model, "_modules", ()):
         return _unwrap(model._orig_mod)
+    if type(model).__name__ == "PeftMixedModel":
+        return _unwrap(model.base_model.model)
     return _unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 

@@ -1,7 +1,7 @@
 """From what stock `generate()` prepares to the engine's jobs. Requests come the same way."""
 
 from collections.abc import Callable
-from math import isfinite
+from math import ceil, isfinite
 from numbers import Real
 from typing import Any
 
@@ -55,6 +55,8 @@ class Recipe:
             raise ValueError(f"a prompt can have {_MAX_ROWS} beams or samples at most, not {num_rows}")
         if config.num_beams > 1 and not (isinstance(config.length_penalty, Real) and isfinite(config.length_penalty)):
             raise ValueError(f"`length_penalty` must be a finite number, not {config.length_penalty!r}")
+        if config.max_time is not None and not isinstance(config.max_time, Real):
+            raise ValueError(f"`max_time` must be a number of seconds, not {config.max_time!r}")
         vocab_size = call.model.vocab_size
         _check_listed_tokens(config, vocab_size)
         self.call = call
@@ -70,7 +72,7 @@ class Recipe:
         # Scores that are to be looked at must have been through every processor.
         is_looked_at = self._keeps_scores or self.details.top_n
         self._shaping = Shaping() if is_looked_at else self.processing.lower(width, bannable)
-        self.max_new_tokens = max(1, self.stopping.max_length - width)
+        self.max_new_tokens = max(1, ceil(min(self.stopping.max_length, 2**62)) - width)
 
     def draw_seed(self) -> int | None:
         """From torch's global generator, so that `torch.manual_seed` fixes it."""
@@ -120,6 +122,10 @@ def _check_listed_tokens(config: Any, vocab_size: int) -> None:
     """Stock finds these only at the first step."""
     bias = config.sequence_bias or ()
     biased = bias if isinstance(bias, dict) else [entry[0] for entry in bias]
-    for name, sequences in (("sequence_bias", biased), ("bad_words_ids", config.bad_words_ids or ())):
+    listed = {"sequence_bias": biased, "bad_words_ids": config.bad_words_ids or ()}
+    for name in ("forced_bos_token_id", "forced_eos_token_id"):
+        if (forced := getattr(config, name)) is not None:
+            listed[name] = [torch.as_tensor(forced).flatten().tolist()]
+    for name, sequences in listed.items():
         if outside := [token_id for sequence in sequences for token_id in sequence if token_id >= vocab_size]:
             raise ValueError(f"The model vocabulary size is {vocab_size}, but {name} holds the token ids {outside}")

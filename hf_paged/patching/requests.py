@@ -45,6 +45,8 @@ class RequestTranslator:
         callers = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
         if not all(map(callable, callers)):
             raise ValueError("logits_processor must be a callable or a list of callables")
+        if request.tokenizer is not None and not callable(getattr(request.tokenizer, "decode", None)):
+            raise ValueError(f"tokenizer must be a loaded tokenizer, not {type(request.tokenizer).__name__}")
         processors = model._get_logits_processor(
             generation_config=config,
             input_ids_seq_length=len(prompt),

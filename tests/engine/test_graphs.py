@@ -65,3 +65,17 @@ def test_a_failed_capture_warns_once_and_runs_eagerly():
     with pytest.warns(UserWarning, match="not while capturing") as caught:
         assert_matches_stock(stock, paged, random_prompts(5, 8, 3), max_new_tokens=5)
     assert len(caught) == 1
+
+
+def test_a_capture_that_ran_out_of_memory_is_tried_again(recorder, recordings):
+    errors = [torch.OutOfMemoryError()]
+
+    def refuse_once(forward):
+        if errors:
+            raise errors.pop()
+        return recorder(forward)
+
+    stock, paged = model_pair()
+    with_graphs(paged, refuse_once)
+    assert_matches_stock(stock, paged, random_prompts(5), max_new_tokens=5, min_new_tokens=5)
+    assert recordings == [1]

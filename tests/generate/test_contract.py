@@ -144,3 +144,12 @@ def test_bad_settings_raise_as_in_stock_before_any_work(settings):
     with pytest.raises(ValueError, match="request 1"):
         paged.engine.generate([Request(PROMPTS[0]), Request(PROMPTS[0], **settings)])
     assert paged.engine.stats().steps == 0
+
+
+def test_a_streamer_may_use_the_model():
+    stock, paged = model_pair()
+    streamer = Recorder()
+    streamer.put = lambda tokens: streamer.seen.append(paged.generate(**INPUTS))
+    expected = stock.generate(**INPUTS)
+    assert torch.equal(served(paged, **INPUTS, streamer=streamer), expected)
+    assert all(torch.equal(inner, expected) for inner in streamer.seen[:-1])

@@ -1,6 +1,7 @@
 """What the engine cannot honour goes to stock, with one warning."""
 
 import copy
+import functools
 import warnings
 
 import peft
@@ -113,3 +114,38 @@ def test_a_call_from_inside_a_callback_does_not_hang():
         outer = paged.generate(**INPUTS, logits_processor=[process])
     assert torch.equal(outer, stock.generate(**INPUTS))
     assert torch.equal(inner[0], outer)
+
+
+def test_a_custom_attention_function():
+    def halved(*args, **kwargs):
+        return transformers.AttentionInterface()["sdpa"](*args, **kwargs)[0] / 2, None
+
+    transformers.AttentionInterface.register("halved", halved)
+    stock, paged = model_pair()
+    for model in (stock, paged):
+        model.set_attn_implementation("halved")
+    assert_falls_back(stock, paged, "attention or RoPE function", lambda: INPUTS)
+
+
+def test_a_replaced_rope_function(monkeypatch):
+    source = transformers.models.llama.modeling_llama
+    monkeypatch.setattr(
+        source, "apply_rotary_pos_emb", functools.wraps(source.apply_rotary_pos_emb)(lambda q, k, *_: (q, k))
+    )
+    assert_falls_back(*model_pair(), "attention or RoPE function", lambda: INPUTS)
+
+
+@pytest.mark.parametrize(
+    ("cause", "change"),
+    [
+        ("not causal", lambda model: setattr(model.config, "is_causal", False)),
+        ("sliding window", lambda model: setattr(model.config, "sliding_window", 8)),
+        ("pre-hook", lambda model: model.model.layers[0].register_forward_pre_hook(lambda *_: None, with_kwargs=True)),
+        ("no `weight`", lambda model: model.set_input_embeddings(torch.nn.Sequential(model.get_input_embeddings()))),
+    ],
+)
+def test_changes_that_the_paged_forward_would_miss(cause, change):
+    stock, paged = model_pair()
+    change(stock)
+    change(paged)
+    assert_falls_back(stock, paged, cause, lambda: INPUTS)

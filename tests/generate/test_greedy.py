@@ -48,6 +48,7 @@ def test_a_hook_that_changes_activations_is_honoured(shape, hooked):
     "settings",
     [
         {"max_length": 50},
+        {"max_length": 52.5},
         {"max_new_tokens": 30, "eos_token_id": list(range(10, 22))},
         {"max_new_tokens": 30, "eos_token_id": list(range(10, 22)), "min_new_tokens": 7, "pad_token_id": 1},
         {"max_length": 60, "min_length": 48, "eos_token_id": list(range(10, 40))},

@@ -78,3 +78,13 @@ def test_fallbacks_and_stocks_own_pipeline_work():
     assert paged.model.engine.stats().steps == 6
     with pytest.warns(UserWarning, match="guidance_scale"):
         assert paged(TEXTS, **GREEDY, guidance_scale=2.0) == stock(TEXTS, **GREEDY, guidance_scale=2.0)
+
+
+def test_inputs_read_after_a_change_of_weights_see_nothing_of_the_old():
+    stock, paged = pipelines(max_sequences=1)
+    texts = ["w30 w31 " * 20 + f"w{n}" for n in range(40, 46)]
+    results = paged((text for text in texts), **GREEDY)
+    next(results)
+    for pipe in (stock, paged):
+        pipe.model.load_state_dict(stock_model(seed=1).state_dict())
+    assert list(results) == stock(texts[1:], **GREEDY)

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 import hf_paged
-from tests.tiny import assert_matches_stock, left_padded, model_pair, random_prompts, served, stock_model
+from tests.tiny import assert_matches_stock, left_padded, model_pair, random_prompts, served, stock_model, stock_rows
 
 PROMPTS = random_prompts(40, 7, 18)
 SHORT = {"max_new_tokens": 6}
@@ -173,3 +173,54 @@ def test_a_deleted_model_is_freed_without_a_collection():
         assert weight() is None
     finally:
         gc.enable()
+
+
+def test_a_model_made_from_a_patched_models_class():
+    stock, paged = model_pair()
+    twin = type(paged)(paged.config).eval()
+    twin.load_state_dict(stock.state_dict())
+    assert_matches_stock(stock, twin, PROMPTS, **SHORT)
+
+
+def test_a_hook_gets_the_keyword_arguments_that_stock_passes():
+    stock, paged = model_pair()
+    positions = []
+    paged.model.layers[0].register_forward_hook(
+        lambda _, args, kwargs, output: positions.append(kwargs["position_ids"]), with_kwargs=True
+    )
+    assert_matches_stock(stock, paged, PROMPTS[1:2], **SHORT)
+    assert positions[1].tolist() == [[7]]
+
+
+def test_modules_that_hide_their_weights_are_called():
+    stock, paged = model_pair()
+    for model in (stock, paged):
+        attention = model.model.layers[0].self_attn
+        hiding = torch.nn.Identity()
+        hiding.forward = attention.k_proj.forward
+        attention.k_proj = hiding
+    assert_matches_stock(stock, paged, PROMPTS, **SHORT)
+
+
+@pytest.mark.parametrize("frozen_weights", [False, True])
+def test_a_paused_stream_does_not_run_under_another_calls_adapter(frozen_weights):
+    torch.manual_seed(0)
+    stock = peft.get_peft_model(stock_model(), peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)).eval()
+    paged = hf_paged.patch(copy.deepcopy(stock), hf_paged.PagedConfig(block_size=2, frozen_weights=frozen_weights))
+    settings = {"max_new_tokens": 12, "min_new_tokens": 12}
+    streams = [paged.engine.stream(hf_paged.Request(prompt, **settings)) for prompt in PROMPTS]
+    firsts = [next(stream) for stream in streams]
+    with stock.disable_adapter(), paged.disable_adapter():
+        inputs = left_padded(PROMPTS) | SHORT
+        assert torch.equal(paged.generate(**inputs), stock.generate(**inputs))
+    for prompt, first, stream in zip(PROMPTS, firsts, streams, strict=True):
+        assert [[token.token_id for token in (first, *stream)]] == stock_rows(stock, prompt, **settings)
+    assert_matches_stock(stock, paged, PROMPTS, **settings)
+
+
+def test_a_stream_starts_on_the_weights_of_that_moment():
+    stock, paged = model_pair()
+    stream = paged.engine.stream(hf_paged.Request(PROMPTS[0]))
+    for parameter in (*stock.parameters(), *paged.parameters()):
+        parameter.data = parameter.data * 1.3
+    assert [[token.token_id for token in stream]] == stock_rows(stock, PROMPTS[0])
