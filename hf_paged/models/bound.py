@@ -124,7 +124,8 @@ class BoundModel:
         if ops not in self._stacks:
             layers = None if self.family.shard else self._layer_weights  # A stack cannot stop to sum over the ranks.
             self._stacks[ops] = ops.layer_stack(layers, self.family.head_dim) if layers else None
-        if (stack := self._stacks[ops]) and hidden.dtype == cache.layers[0].dtype:
+        stack = self._stacks[ops]
+        if stack and hidden.dtype == cache.layers[0].dtype and not ops.torch_multiplies_faster(hidden):
             return stack(hidden[0], cache, inputs.batch, step.rope, inputs.logit_rows)
         for layer in self.family.layers:
             hidden = nn.Module.__call__(layer, hidden, paged_step=step)  # Past gradient checkpointing.

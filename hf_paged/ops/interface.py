@@ -171,6 +171,10 @@ class Ops(ABC):
         values, token_ids = logits.max(-1, keepdim=True) if k == 1 else logits.topk(k)
         return TopK(values, token_ids, logits.logsumexp(-1) if with_logsumexp else None)
 
+    def torch_multiplies_faster(self, hidden: Tensor) -> bool:
+        """Whether `linear` hands this input to torch, which a layer stack cannot."""
+        return False
+
     def layer_stack(self, layers: Sequence[LayerWeights], head_dim: int) -> LayerStack | None:
         """One call that runs all these layers on the weights where they lie, or None if the backend has none."""
         return None

@@ -152,7 +152,6 @@ class CpuOps(Ops):
         return CpuLayerStack(self._native, self._build, layers, head_dim) if can_stack(layers, head_dim) else None
 
     def torch_multiplies_faster(self, hidden: Tensor) -> bool:
-        """Whether products with this input go to torch. The layer stack always uses the kernels."""
         return self._use_amx and hidden.dtype == torch.bfloat16 and hidden.shape[:-1].numel() >= _MIN_ROWS_FOR_AMX
 
     def _norm(self, hidden: Tensor, residual: tuple[int, ...], total: tuple[int, ...], norm: Norm) -> Tensor:
