@@ -1,6 +1,13 @@
 import pytest
 import torch
 
+from tests.cli.tiny_checkpoint import save_tiny_checkpoint
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return save_tiny_checkpoint(tmp_path_factory.mktemp("model"))
+
 
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():

@@ -9,13 +9,7 @@ import pytest
 import torch
 import transformers
 
-from tests.cli.tiny_checkpoint import save_tiny_checkpoint
 from tests.tiny import stock_model
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return save_tiny_checkpoint(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

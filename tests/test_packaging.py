@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.tiny_checkpoint import save_tiny_checkpoint
+from tests.server.live import launched
 
 ROOT = Path(__file__).parent.parent
 pytestmark = pytest.mark.slow
@@ -38,7 +39,7 @@ def test_the_wheel_holds_the_package_alone(distributions):
 
 
 @pytest.mark.parametrize("kind", ["*.whl", "*.tar.gz", "git"])
-def test_an_install_generates_on_its_own_kernels(kind, distributions, tmp_path):
+def test_an_install_generates_and_serves_on_its_own_kernels(kind, distributions, tmp_path, monkeypatch):
     source = f"git+{ROOT.as_uri()}" if kind == "git" else next(distributions.glob(kind))
     site = tmp_path / "site"
     run("-m", "pip", "install", "--no-deps", "--target", site, source, cwd=tmp_path)
@@ -48,3 +49,7 @@ def test_an_install_generates_on_its_own_kernels(kind, distributions, tmp_path):
     done = run(site / "bin/hf-paged", *arguments, cwd=tmp_path, PYTHONPATH=str(site), CUDA_VISIBLE_DEVICES="")
     assert json.loads(done.stdout)["generated_tokens"] > 0
     assert "cpu-" in done.stderr
+    monkeypatch.chdir(tmp_path)
+    flags = "--model-id", tmp_path / "model", "--hostname", "127.0.0.1"
+    with launched(tmp_path / "log", *flags, environment=os.environ | {"PYTHONPATH": str(site)}) as server:
+        assert server.generate(max_new_tokens=3, details=True)["details"]["generated_tokens"] > 0

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from select import select
 from shutil import rmtree
 from tempfile import mkdtemp
 from typing import Any
@@ -68,6 +69,7 @@ class _StartedRanks:
         self._num_shard = num_shard
         self._ranks: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
         self._meeting: str | None = None
+        self._is_stopping = False
 
     def start(self) -> None:
         import torch
@@ -98,9 +100,22 @@ class _StartedRanks:
         for rank, (process, link) in enumerate(self._ranks, start=1):
             if not link.recv(1):
                 raise UserError(f"rank {rank} ended with status {process.wait()} before it joined the others")
+        threading.Thread(target=self._exit_with_lost_rank, daemon=True).start()
         _meet(self._meeting)
 
+    def _exit_with_lost_rank(self) -> None:
+        """Until the ranks have formed their team, nothing else would notice that one has ended."""
+        from hf_paged.parallel.team import Team
+
+        links = [link for _, link in self._ranks]
+        with suppress(OSError, ValueError):  # `stop` has closed them.
+            lost = links.index(select(links, [], [])[0][0])
+            if not self._is_stopping and not Team.has_formed:
+                print(f"hf-paged: error: rank {lost + 1} ended before the ranks had connected", file=sys.stderr)
+                os._exit(1)
+
     def stop(self) -> None:
+        self._is_stopping = True
         for _, link in self._ranks:
             link.close()
         for process, _ in self._ranks:
@@ -117,9 +132,8 @@ def _run_started_rank(num_shard: int, load: Callable[[int], Any]) -> int:
     # A service manager signals every process, and rank 0 needs this one until its requests are done.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=partial(_exit_with_rank_zero, link, meeting), daemon=True).start()
-    from torch import distributed
-
     from hf_paged.parallel.launch import rank_starter
+    from hf_paged.parallel.team import Team
 
     def join() -> None:
         link.send(b"!")
@@ -129,7 +143,7 @@ def _run_started_rank(num_shard: int, load: Callable[[int], Any]) -> int:
     try:
         return _take_part(load(num_shard), lambda _: 0)
     except Exception:
-        if not distributed.is_initialized():
+        if not Team.has_formed:
             raise
         return 1  # Rank 0 has been told the cause, and reports it.
 

@@ -4,6 +4,7 @@ from typing import Any
 
 _INCOMPLETE = "\ufffd"
 _MAX_CONTEXT_TOKENS = 64
+_MAX_PENDING_TOKENS = 32
 
 
 class Detokenizer:
@@ -23,9 +24,14 @@ class Detokenizer:
         """The text that this token completes."""
         self._pending.append(token_id)
         text = self._continuation(self._pending)
-        if not is_last and (not text or text.endswith(_INCOMPLETE)):
+        # A long run of special tokens or of bad bytes must not be decoded again and again.
+        is_long = len(self._pending) >= _MAX_PENDING_TOKENS
+        if is_long and not text:
+            self._pending = []
+        if not is_last and (not text or (text.endswith(_INCOMPLETE) and not (is_long and _INCOMPLETE in text[:-1]))):
             return ""
-        self._set_context(self._pending)
+        # An open character at the end of the context would be taken up again by the next token.
+        self._set_context([] if text.endswith(_INCOMPLETE) else self._pending)
         self._pending = []
         return text
 

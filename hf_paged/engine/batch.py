@@ -52,10 +52,11 @@ class RunningBatch:
         self._call, self._needs_inference_mode = None, False
         self.runner.cache.drop_all_swapped()
 
-    def step(self) -> None:
+    def step(self) -> bool:
+        """Returns whether the model ran without an error."""
         self.repair()
         if not self.jobs:
-            return
+            return True
         assert self._call
         model = self._call.model
         self._is_torn = True
@@ -81,6 +82,7 @@ class RunningBatch:
                         self.jobs[group].finish(error)
         else:
             self._is_torn = False
+        return not self._is_torn
 
     def repair(self) -> None:
         """After a step that was cut short, trust no block: everyone computes their tokens again."""

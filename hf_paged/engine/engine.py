@@ -52,17 +52,16 @@ class Engine:
 
     def stream(self, request: Request) -> Generator[Token, None, None]:
         """Check the request now, and run it once iteration starts. Closing the iterator aborts it."""
-        call, (job,) = self._prepare([request])
+        _, (job,) = self._prepare([request])
 
         def tokens() -> Generator[Token, None, None]:
             reader = TokenReader(job, request)
             try:
-                if (current := self._loop.renew(call)) is not call:
-                    job.move_to(current)
-                self._loop.submit(current, [job])
+                self._loop.submit(self._catch_up(job), [job])
                 while not reader.is_exhausted:
                     self._loop.wait(job, reader.has_news)
                     yield from reader.read()
+                    self._loop.refresh(job)
                 if job.error:
                     raise job.error
             finally:
@@ -72,7 +71,7 @@ class Engine:
 
     def astream(self, request: Request) -> AsyncGenerator[Token, None]:
         """`stream` for asyncio. The steps run on another thread."""
-        call, (job,) = self._prepare([request])
+        _, (job,) = self._prepare([request])
 
         async def tokens() -> AsyncGenerator[Token, None]:
             reader, event_loop, progressed = TokenReader(job, request), asyncio.get_running_loop(), asyncio.Event()
@@ -85,7 +84,7 @@ class Engine:
 
             job.on_progress = wake
             try:
-                self._loop.submit_unattended(call, job)
+                self._loop.submit_unattended(self._catch_up(job), job)
                 while not reader.is_exhausted:
                     await progressed.wait()
                     progressed.clear()
@@ -129,6 +128,12 @@ class Engine:
                 self._loop.abort(jobs)
 
         return outcomes()
+
+    def _catch_up(self, job: Job) -> Call:
+        """The model may have changed between the making of a stream and its start."""
+        if (current := self._loop.renew(job.call)) is not job.call:
+            job.move_to(current)
+        return current
 
     def _prepare(self, requests: list[Request]) -> tuple[Call, list[Job]]:
         try:

@@ -37,7 +37,7 @@ class Loop:
         self._changed = threading.Condition()
         self._stepper: int | None = None  # The thread that has claimed the turn. An interrupt may leave it set.
         self._working = threading.Lock()  # Held while the turn is in use, and never left held.
-        self._arrivals: deque[tuple[Call, Job]] = deque()
+        self._arrivals: deque[tuple[Call, Job | None]] = deque()  # Without a job, only news of the model.
         self._aborts: deque[Job] = deque()
         self._parked: dict[Job, None] = {}  # Begun under other weights or adapters than the batch's.
         self._unattended: deque[Job] = deque()
@@ -79,6 +79,11 @@ class Loop:
         with call.model.modes():
             return self.open_call(type(family)(family.model))
 
+    def refresh(self, job: Job) -> None:
+        """For a caller who comes back to a submitted job, and may have changed the model meanwhile."""
+        if not job.is_done:
+            self._arrivals.append((self.renew(job.call), None))
+
     def submit(self, call: Call, jobs: Iterable[Job]) -> None:
         """Queue the jobs. They advance while any thread is in `wait`."""
         self._arrivals.extend([(call, job) for job in jobs])
@@ -112,10 +117,10 @@ class Loop:
         call = self.renew(old)
         with self._opening:
             for job in [job for job in list(self._parked) if job.call.fingerprint == old.fingerprint]:
-                if job.call.model.autocast == call.model.autocast:
+                if job.call.model.autocast == old.model.autocast:
                     job.move_to(call)
-                    self._parked.pop(job, None)
                     self._arrivals.append((call, job))
+                    self._parked.pop(job, None)
 
     def _run_until(self, is_satisfied: Callable[[], bool]) -> None:
         if self._is_inside_step():
@@ -131,7 +136,7 @@ class Loop:
 
     def close(self) -> None:
         """Fail what is unfinished, and free the pool and the worker."""
-        jobs = [job for _, job in list(self._arrivals)] + list(self.batch.jobs.values() if self.batch else ())
+        jobs = [job for _, job in list(self._arrivals) if job] + list(self.batch.jobs.values() if self.batch else ())
         jobs += self._parked
         for job in jobs:
             job.finish(RuntimeError("the engine was closed while this request was running"))
@@ -150,8 +155,11 @@ class Loop:
         return plan_limits(self.config, layout, vocab_size)
 
     def _step(self) -> None:
-        if self.batch:
-            self.batch.step()
+        if self.batch and not self.batch.step():
+            try:
+                self.batch.runner.wait_for_devices()
+            except RuntimeError as error:  # Some CUDA errors last as long as the process.
+                self.fatal_error = error
 
     def _end_turn(self) -> None:
         """The last thing done with the turn, once the batch has settled."""
@@ -203,14 +211,19 @@ class Loop:
         ):
             self._drop_batch()
 
-    def _admit(self, call: Call, job: Job) -> bool:
+    def _admit(self, call: Call, job: Job | None) -> bool:
         """A job for another autocast waits until the batch has run dry."""
-        if job.is_done:
+        if job and job.is_done:
             return True
         if self.batch and self.batch.fingerprint != call.fingerprint:
             # They would run on a model that they did not begin with. Each waits until its own caller wants more.
-            self._parked.update(dict.fromkeys(self.batch.jobs.values()))
-            self._drop_batch()
+            jobs = dict.fromkeys(self.batch.jobs.values())
+            try:
+                self._drop_batch()
+            finally:  # Only now, or another thread could resume one that is still in the batch.
+                self._parked.update(jobs)
+        if job is None or (self.batch and job.group in self.batch.jobs):
+            return True
         if self.batch and (self.batch.runner is not call.runner or self.batch.autocast != call.model.autocast):
             if self.batch.jobs:
                 return False
@@ -233,6 +246,11 @@ class Loop:
                 except BaseException as error:
                     job.finish(error)
                     self._aborts.append(job)
+        except BaseException as error:  # Not even cleaning up works.
+            with self._changed:
+                self.fatal_error, self._worker = error, None
+                while self._unattended:
+                    self._unattended.popleft().finish(error)
         finally:
             if self._worker is None:
                 atexit.unregister(self.close)

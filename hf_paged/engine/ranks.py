@@ -217,8 +217,9 @@ class Follower(_Rank):
     def _settle(self) -> None:
         while self._arrivals:
             self._call, job = self._arrivals.popleft()
-            with self._failing_jobs():
-                self._mirror.add(job)
+            if job:
+                with self._failing_jobs():
+                    self._mirror.add(job)
         if self._aborts:
             while self._aborts:
                 self._aborts.popleft().finish()

@@ -30,9 +30,12 @@ class Runner:
         """Callers take turns to run steps, and each may have streams of its own."""
         streams = [torch.cuda.current_stream(device) for device in self._gpus]
         if streams != self._streams:
-            for stream in self._streams:
-                stream.synchronize()
+            self.wait_for_devices()
             self._streams = streams
+
+    def wait_for_devices(self) -> None:
+        for stream in self._streams:
+            stream.synchronize()
 
     def run(self, model: BoundModel, plan: Plan, embeddings: list[tuple[int, Tensor]]) -> Tensor | None:
         """The logits of the plan's chunks, in their order, if it has any chunks."""

@@ -30,6 +30,8 @@ class Team:
     core spinning.
     """
 
+    has_formed = False  # Whether this process has ever had a lifeline, by which ranks hear of each other's failure.
+
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
         self.device = device
@@ -37,9 +39,11 @@ class Team:
         self.calls: Counter[str] = Counter()  # By collective. A replayed CUDA graph adds nothing.
         self.bytes: Counter[str] = Counter()
         self._stepper: int | None = None
-        patience = FOREVER if self.num_local_ranks == self.size else _SILENCE_BETWEEN_MACHINES
+        # Launchers such as srun do not say whether the ranks share a machine.
+        patience = FOREVER if os.environ.get("LOCAL_WORLD_SIZE") == str(self.size) else _SILENCE_BETWEEN_MACHINES
         groups: list[Any] = [distributed.new_group(backend="gloo", timeout=FOREVER) for _ in range(2)]
         self.lifeline = Lifeline(groups[0], patience)
+        Team.has_formed = True
         self._host = self._devices = groups[1]
         weakref.finalize(self, _leave, self.lifeline, self.rank, groups, os.getpid())
         if device.type == "cuda":

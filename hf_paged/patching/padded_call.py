@@ -62,18 +62,29 @@ class PaddedCall:
     def abort(self) -> None:
         self._loop.abort(self._jobs)
 
+    def refresh(self) -> None:
+        self._loop.refresh(self._jobs[0])
+
     def wait(self) -> Any:
         for job in self._jobs:
             # The streamer runs on this thread and outside the steps, so a slow one holds up nobody else.
             while not job.is_done or self._unstreamed:
                 self._loop.wait(job, lambda: bool(self._unstreamed))
                 while self._unstreamed:
-                    self._streamer.put(torch.tensor(self._unstreamed.popleft(), device="cpu"))
+                    self._stream(job)
             if job.error:
                 raise job.error
         if self._streamer is not None:
             self._streamer.end()
         return self._outputs()
+
+    def _stream(self, job: Job) -> None:
+        try:
+            self._streamer.put(torch.tensor(self._unstreamed.popleft(), device="cpu"))
+        except Exception:
+            if job.call.model.family.shard:  # The other ranks' streamers may not have raised, and they await the rest.
+                self._loop.wait(job)
+            raise
 
     def _job(self, view: BatchView, seed: int | None) -> Job:
         on_step = None if self._streamer is None else self._unstreamed.append

@@ -69,6 +69,7 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
                     if isinstance(outcome, Exception):
                         raise outcome
                     if isinstance(outcome, PaddedCall):
+                        outcome.refresh()
                         outcome = self._forward_under(Deferral(outputs=outcome.wait()), model_inputs, forward)
                     pending.popleft()
                     yield self.postprocess(outcome, **postprocess)

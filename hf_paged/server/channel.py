@@ -67,7 +67,7 @@ class Channel:
         """Proxies drop a silent connection, and a queued request may be silent for long."""
         while True:
             self._is_idle = True
-            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)  # A silence that starts just after a look lasts two.
             if self._is_idle and self._error_events and not self.is_complete:
                 await self._send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
 

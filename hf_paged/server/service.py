@@ -29,11 +29,17 @@ class Service:
         self.grammars = GrammarCompiler(self.vocabulary.tokenizer, self.model.vocab_size, self.model.eos_ids)
         self._translator = Translator(self.model, self.vocabulary, config)
         self._workers = ThreadPoolExecutor(config.validation_workers, "hf-paged-validation")
+        self._tokenizer_worker = ThreadPoolExecutor(1, "hf-paged-tokenize")
         self._compute_type = config.compute_type or f"{'gpu' if self.model.device.type == 'cuda' else 'cpu'}+optimized"
         self._free_slots = config.max_concurrent_requests
 
     async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
+
+    async def beside_generation(self, work: Callable[..., T], *arguments: Any) -> T:
+        """For routes that only tokenize. They take a slot, and keep no request to generate waiting for a thread."""
+        with self.slots(1):
+            return await asyncio.get_running_loop().run_in_executor(self._tokenizer_worker, work, *arguments)
 
     @contextmanager
     def account(self) -> Iterator[Account]:

@@ -4,8 +4,8 @@ from tests.cli.tiny_checkpoint import save_tiny_checkpoint
 
 
 @pytest.fixture(scope="session")
-def chat_model(tmp_path_factory):
-    return save_tiny_checkpoint(tmp_path_factory.mktemp("chat_model"))
+def chat_model(checkpoint):
+    return checkpoint
 
 
 @pytest.fixture(scope="session")

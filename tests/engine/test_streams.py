@@ -140,3 +140,26 @@ def test_unpatching_ends_a_stream_with_an_error():
     hf_paged.unpatch(paged)
     with pytest.raises(RuntimeError, match="closed"):
         next(stream)
+
+
+def test_a_long_run_of_bad_bytes_does_not_silence_a_stream():
+    _, paged = model_pair()
+    tokenizer = word_tokenizer()
+    script = tokenizer.convert_tokens_to_ids(["<0x9F>"] * 70 + ["▁world"])
+    request = Request([4], tokenizer=tokenizer, logits_processor=forcing([4], script), max_new_tokens=len(script))
+    pieces = [token.text for token in paged.engine.stream(request)]
+    assert any(pieces[:40])
+    assert "".join(pieces) == paged.engine.generate([request])[0].outputs[0].text == "\ufffd" * 70 + " world"
+
+
+def test_a_device_that_stays_broken_marks_the_engine_dead():
+    def fail(*_):
+        raise RuntimeError("device lost")
+
+    _, paged = model_pair()
+    paged.model.layers[0].register_forward_pre_hook(fail)
+    for is_lasting in (False, True):
+        with pytest.raises(RuntimeError, match="device lost"):
+            paged.engine.generate([Request([5])])
+        assert (paged._paged_loop.fatal_error is not None) == is_lasting
+        paged._paged_loop.runner.wait_for_devices = fail

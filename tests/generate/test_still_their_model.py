@@ -224,3 +224,14 @@ def test_a_stream_starts_on_the_weights_of_that_moment():
     for parameter in (*stock.parameters(), *paged.parameters()):
         parameter.data = parameter.data * 1.3
     assert [[token.token_id for token in stream]] == stock_rows(stock, PROMPTS[0])
+
+
+@pytest.mark.parametrize("frozen_weights", [False, True])
+def test_a_stream_goes_on_with_the_weights_that_it_finds(frozen_weights):
+    stock, paged = model_pair(frozen_weights=frozen_weights)
+    stream = paged.engine.stream(hf_paged.Request(PROMPTS[0], max_new_tokens=9, eos_token_id=None))
+    first = next(stream).token_id
+    for parameter in (*stock.parameters(), *paged.parameters()):
+        parameter.data = -parameter.data
+    expected = stock_rows(stock, [*PROMPTS[0], first], max_new_tokens=8, eos_token_id=None)
+    assert [[token.token_id for token in stream]] == expected

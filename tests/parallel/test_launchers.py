@@ -14,7 +14,6 @@ import pytest
 import transformers
 
 from hf_paged.cli import main
-from tests.cli.tiny_checkpoint import save_tiny_checkpoint
 from tests.parallel.ranks import DEADLINE_SECONDS, LOOPBACK
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -22,11 +21,6 @@ PROMPTS = ["The largest planet is", "To make a good cup of tea, first"]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 HF_PAGED = [sys.executable, "-m", "hf_paged"]
-
-
-@pytest.fixture(scope="module")
-def checkpoint(tmp_path_factory):
-    return save_tiny_checkpoint(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

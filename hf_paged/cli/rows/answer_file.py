@@ -1,12 +1,13 @@
 """Writing answers, so that an interrupted job loses none and no other file is harmed."""
 
+import fcntl
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 from hf_paged.cli.parsing import UserError
 from hf_paged.cli.rows.prompt_file import Row
@@ -56,6 +57,8 @@ class AnswerFile:
         """Gives the function that writes a row."""
         path = self._path
         with self._reporting(), open(path, "ab") if path else nullcontext(sys.stdout.buffer) as file:
+            if path and path.is_file():
+                _lock(file, path)
             if path and _size(path) != self._found_bytes and not self._overwrite:
                 raise UserError(f"{path} changed while the model was loading; is another job writing to it?")
             if path and _size(path) > self._kept_bytes:
@@ -90,6 +93,14 @@ class AnswerFile:
             raise
         except OSError as error:
             raise UserError(f"cannot write {self._path or 'standard output'}: {error.strerror}") from error
+
+
+def _lock(file: IO[bytes], path: Path) -> None:
+    with suppress(OSError):  # Some network file systems have no locks.
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"another job is writing to {path}; wait for it, or choose another --output") from None
 
 
 def _size(path: Path) -> int:

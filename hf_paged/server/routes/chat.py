@@ -17,6 +17,7 @@ from hf_paged.server.service import Service
 from hf_paged.server.transcript import Piece
 from hf_paged.server.vocabulary import Vocabulary
 
+_MAX_ECHOED_NAME = 256  # Every chunk repeats it.
 _UNLIKELY = -9999.0  # What OpenAI reports for a token with no probability.
 
 
@@ -25,7 +26,7 @@ async def chat(service: Service, payload: Payload, channel: Channel) -> None:
     with service.account() as account:
         body = await payload.parse(ChatBody)
         options, toolbox = body.options(service.config), Toolbox.of(body)
-        name = body.model if body.model and body.model != "tgi" else service.model.name
+        name = body.model[:_MAX_ECHOED_NAME] if body.model and body.model != "tgi" else service.model.name
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
         envelope = Envelope(channel, account, body, name, "chatcmpl", kind)
 

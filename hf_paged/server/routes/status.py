@@ -20,6 +20,7 @@ _REPORTED_SETTINGS = (
 def status_routes(service: Service) -> APIRouter:
     router, model = APIRouter(), service.model
 
+    @router.head("/health", include_in_schema=False)
     @router.get("/", operation_id="root_health")
     @router.get("/ping", operation_id="ping")
     @router.get("/health", operation_id="health")

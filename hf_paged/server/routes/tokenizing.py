@@ -13,14 +13,14 @@ from hf_paged.server.vocabulary import Vocabulary
 async def tokenize(service: Service, payload: Payload, channel: Channel) -> None:
     """List the tokens of a text, with their offsets in UTF-8 bytes."""
     body = await payload.parse(TokenizeBody)
-    await channel.reply(await service.off_loop(_listed, service.vocabulary, body.inputs, True))
+    await channel.reply(await service.beside_generation(_listed, service.vocabulary, body.inputs, True))
 
 
 async def chat_tokenize(service: Service, payload: Payload, channel: Channel) -> None:
     """Show the prompt that a chat request becomes, and its tokens."""
     body = await payload.parse(ChatBody)
-    text = await service.off_loop(render, service.vocabulary.tokenizer, body.messages, Toolbox.of(body))
-    tokens = await service.off_loop(_listed, service.vocabulary, text, False)
+    text = await service.beside_generation(render, service.vocabulary.tokenizer, body.messages, Toolbox.of(body))
+    tokens = await service.beside_generation(_listed, service.vocabulary, text, False)
     await channel.reply(f'{{"tokenize_response":{tokens},"templated_text":{to_json(text)}}}')
 
 

@@ -63,20 +63,32 @@ class CallReader:
     def __init__(self, toolbox: Toolbox) -> None:
         self.name: str | None = None  # Known once the arguments begin.
         self._names = {_opening(function): function.name for function in toolbox.functions}
-        self._unread = ""
+        self._text = self._unread = ""
 
     def push(self, text: str, is_whole: bool, is_last: bool) -> str:
         """More of the arguments."""
         self._unread += text
+        self._text += text
         if self.name is None:
             opening = next((opening for opening in self._names if self._unread.startswith(opening)), None)
             if opening is None:
                 return ""
             self.name, self._unread = self._names[opening], self._unread.removeprefix(opening)
         # The last brace may be the one that closes the call.
-        arguments = self._unread if is_last and not is_whole else self._unread.removesuffix("}")
+        arguments = (
+            self._unread if is_last and not (is_whole or _is_json(self._text)) else self._unread.removesuffix("}")
+        )
         self._unread = self._unread[len(arguments) :]
         return arguments
+
+
+def _is_json(text: str) -> bool:
+    """A call can be complete though the tokens ran out before its EOS."""
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _opening(function: Function) -> str:
