@@ -22,7 +22,7 @@ class RunningBatch:
         self.scheduler = Scheduler(call.limits, counters)
         self.jobs: dict[Group, Job] = {}
         self.has_shrunk = False
-        self._call: Call | None = None
+        self.call: Call | None = None
         self._needs_inference_mode = False
         self._max_blocks = 0  # What all jobs together could come to hold.
         self._wanted_blocks = 0
@@ -33,7 +33,7 @@ class RunningBatch:
     def add(self, call: Call, job: Job) -> None:
         self.repair()
         self._is_torn = True
-        self._call = call
+        self.call = call
         self._needs_inference_mode |= call.model.needs_inference_mode
         self.jobs[job.group] = job
         self._max_blocks += job.max_blocks
@@ -49,7 +49,7 @@ class RunningBatch:
 
     def rest(self) -> None:
         """Let go of the model, and of what was swapped out, while there is nothing to do."""
-        self._call, self._needs_inference_mode = None, False
+        self.call, self._needs_inference_mode = None, False
         self.runner.cache.drop_all_swapped()
 
     def step(self) -> bool:
@@ -57,8 +57,8 @@ class RunningBatch:
         self.repair()
         if not self.jobs:
             return True
-        assert self._call
-        model = self._call.model
+        assert self.call
+        model = self.call.model
         self._is_torn = True
         plan = self.scheduler.schedule()
         for group in plan.rejected:

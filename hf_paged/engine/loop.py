@@ -55,6 +55,10 @@ class Loop:
         """Look at the model as it is now. Raises `Unsupported` if the engine cannot serve it."""
         if self._is_inside_step():
             raise Unsupported("the call comes from a callback or hook of a step of this same engine")
+        # A busy server opens a call for every request, and binding the model each time would cost milliseconds.
+        running = batch.call if self.config.frozen_weights and (batch := self.batch) else None
+        if running and running.model.has_callers_modes() and running.model.fingerprint() == running.fingerprint:
+            return running
         with self._opening:
             model, config = BoundModel(family), self.config
             layout = model.cache_layout(config.block_size)

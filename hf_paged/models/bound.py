@@ -35,9 +35,7 @@ class BoundModel:
         self.vocab_size: int = family.shard.widths.vocabulary if family.shard else family.embedding.weight.shape[0]
         self.embedding_width: int = family.embedding.weight.shape[1]
         self._layer_devices = tuple(_execution_device(layer.self_attn.k_proj, layer) for layer in family.layers)
-        kinds = sorted({device.type for device in self._layer_devices})
-        self.autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
-        self.needs_inference_mode = torch.is_inference_mode_enabled()
+        self.autocast, self.needs_inference_mode, self._is_training = self._callers_modes()
         self._plain = PlainModules(
             linears={module: linear for module in self._modules if (linear := plain_linear(module))},
             norms={module: norm for module in self._modules if (norm := family.plain_norm(module))},
@@ -58,6 +56,14 @@ class BoundModel:
         dtype = self.autocast.get(self._layer_devices[0].type, dtype)
         own = family.shard.partition if family.shard else family
         return CacheLayout(self._layer_devices, dtype, own.num_heads, own.num_kv_heads, family.head_dim, block_size)
+
+    def has_callers_modes(self) -> bool:
+        return self._callers_modes() == (self.autocast, self.needs_inference_mode, self._is_training)
+
+    def _callers_modes(self) -> tuple[dict[str, torch.dtype], bool, bool]:
+        kinds = sorted({device.type for device in self._layer_devices})
+        autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+        return autocast, torch.is_inference_mode_enabled(), self.family.model.training
 
     def fingerprint(self) -> bytes:
         """Changes with the adapter in use, and with most changes to the weights."""
