@@ -7,30 +7,12 @@ import torch
 import transformers
 
 from hf_paged import Request
+from tests.generate.recorder import Recorder
 from tests.generate.tokenizers import word_tokenizer
 from tests.tiny import left_padded, model_pair, random_prompts, served, stock_rows
 
 PROMPTS = random_prompts(4, 19, 9)
 INPUTS = left_padded(PROMPTS) | {"max_new_tokens": 12, "eos_token_id": list(range(10, 20))}
-
-
-class Recorder:
-    def __init__(self):
-        self.seen = []
-
-    def put(self, tokens):
-        self.seen.append(tokens.tolist())
-
-    def end(self):
-        self.seen.append("end")
-
-    def process(self, input_ids, scores):
-        self.seen.append(input_ids.tolist())
-        return scores + torch.arange(len(scores))[:, None].eq(1) * torch.arange(scores.shape[1]) / 20
-
-    def stop(self, input_ids, scores, **kwargs):
-        self.seen.append(input_ids.tolist())
-        return input_ids.shape[1] >= 19 + 7  # One answer for the batch, as lm-eval gives.
 
 
 @pytest.mark.parametrize("beams", [1, 2])

@@ -123,3 +123,12 @@ def test_prompt_lookup_changes_no_token_and_saves_steps():
     requests = [Request(prompt, **settings, prompt_lookup_num_tokens=4) for prompt in prompts]
     assert token_ids(paged.engine.generate(requests)) == expected
     assert paged.engine.stats().preemptions > 0
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", ["llama-gqa", "opt-350m"])
+def test_logits_are_bit_identical_whatever_shares_the_batch(shape, dtype):
+    _, paged = model_pair(shape, max_batch_tokens=24, block_size=4, num_blocks=24)
+    settings = {"max_new_tokens": 12, "min_new_tokens": 12, "return_dict_in_generate": True, "output_logits": True}
+    together, alone = (served(paged.to(dtype), **left_padded(some), **settings) for some in (PROMPTS, PROMPTS[-1:]))
+    assert torch.equal(torch.stack(together.logits)[:, -1], torch.stack(alone.logits)[:, 0])

@@ -15,7 +15,7 @@ from hf_paged import PagedConfig, Request
 from hf_paged.engine.graphs import DecodeGraphs
 from hf_paged.engine.request import DetailedRequest, Details
 from tests.cli.tiny_checkpoint import tiny_tokenizer
-from tests.generate.test_contract import Recorder
+from tests.generate.recorder import Recorder
 from tests.parallel.ranks import on_ranks, saved, sharded
 from tests.tiny import assert_matches_stock, left_padded, random_prompts, served, stock_rows, token_ids
 
@@ -226,3 +226,20 @@ def test_the_rank_with_the_least_room_sizes_the_pool(tmp_path):
     saved(tmp_path, "llama-mha")
     # The last rank has 2 heads of 8 float32, as keys and values, for 16 tokens in 2 layers.
     assert on_ranks(3, pool_size, tmp_path) == [64 * 1024 // (2 * 8 * 4 * 2 * 16 * 2)] * 3
+
+
+def check_a_streamer_that_raises_on_one_rank(folder):
+    model, streamer = sharded(folder), Recorder()
+    inputs = left_padded(PROMPTS) | {"max_new_tokens": 6, "min_new_tokens": 6}
+    if distributed.get_rank():
+        model.generate(**inputs, streamer=streamer)
+    else:
+        streamer.put = lambda tokens: 1 / (tokens.dim() - 1)  # The prompt passes, and the first new tokens do not.
+        with pytest.raises(ZeroDivisionError):
+            model.generate(**inputs, streamer=streamer)
+    distributed.barrier()
+    assert_matches_stock(transformers.AutoModelForCausalLM.from_pretrained(folder), model, PROMPTS, max_new_tokens=4)
+
+
+def test_a_streamer_that_raises_on_one_rank_strands_no_other(checkpoint):
+    on_ranks(2, check_a_streamer_that_raises_on_one_rank, checkpoint)
