@@ -1,7 +1,12 @@
+import signal
+
 import pytest
 import torch
 
 from tests.cli.tiny_checkpoint import save_tiny_checkpoint
+
+# A shell has its background jobs ignore Ctrl-C, and the processes that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

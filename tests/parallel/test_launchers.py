@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -35,11 +34,7 @@ def started(*command, **environment):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | LOOPBACK | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""} | environment
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    # A shell has its background jobs ignore Ctrl-C, and their children would inherit that.
-    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with psutil.Popen(
-        command, env=environment, text=True, start_new_session=True, preexec_fn=heed_ctrl_c, **pipes
-    ) as process:
+    with psutil.Popen(command, env=environment, text=True, start_new_session=True, **pipes) as process:
         try:
             yield process
         finally:
