@@ -77,6 +77,7 @@ class Decoder(ABC):
         # For each row that is still going, the live sequence whose logits it reads. Rows start on their prompt's.
         self.sources = [index for index in range(len(prompts)) for _ in range(rows_per_prompt)]
         self.outputs: list[Row] = []  # Tokens are only ever appended.
+        self.on_step: Callable[[list[int]], None] | None = None  # Gets each step's tokens, finished rows padded.
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
 

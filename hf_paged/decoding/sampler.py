@@ -16,7 +16,7 @@ class Sampler(Decoder):
     ) -> None:
         super().__init__(prompts, settings, settings.num_returned)
         self.outputs = [Row() for _ in self.sources]
-        self._on_step = on_step
+        self.on_step = on_step
         self._live = list(range(len(self.outputs)))
         self._streams = [
             prompt.index * self.rows_per_prompt + n for prompt in prompts for n in range(self.rows_per_prompt)
@@ -80,8 +80,8 @@ class Sampler(Decoder):
         self.num_steps += 1
 
         reasons = self._finish_reasons(newest, self._histories)
-        if self._on_step:
-            self._on_step(newest)
+        if self.on_step:
+            self.on_step(newest)
         going, continuations = [], []
         for row, source in zip(self._live, self.sources, strict=True):
             output = self.outputs[row]

@@ -111,10 +111,10 @@ class RunningBatch:
     def _shrink(self, plan: Plan) -> bool:
         """Lower a limit so that the next try needs less memory. Returns whether there was one to lower."""
         limits, num_held = self.scheduler.limits, self.runner.cache.num_blocks
-        narrowest = max((len(chunk.group.sequences) for chunk in plan.chunks), default=1)
+        widest = max((len(chunk.group.sequences) for chunk in plan.chunks), default=1)
         if self.scheduler.pool.num_touched > num_held:
             limits = replace(limits, num_blocks=self._wanted_blocks * 3 // 4)
-        elif plan.num_tokens > narrowest:
+        elif plan.num_tokens > widest:
             budget = plan.num_tokens // 2
             limits = replace(limits, max_batch_tokens=budget, max_sequences=min(limits.max_sequences, budget))
         else:

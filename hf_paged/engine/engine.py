@@ -57,7 +57,8 @@ class Engine:
         def tokens() -> Generator[Token, None, None]:
             reader = TokenReader(job, request)
             try:
-                self._loop.submit(self._catch_up(job), [job])
+                self._catch_up(job)
+                self._loop.submit([job])
                 while not reader.is_exhausted:
                     self._loop.wait(job, reader.has_news)
                     yield from reader.read()
@@ -84,7 +85,8 @@ class Engine:
 
             job.on_progress = wake
             try:
-                self._loop.submit_unattended(self._catch_up(job), job)
+                self._catch_up(job)
+                self._loop.submit_unattended(job)
                 while not reader.is_exhausted:
                     await progressed.wait()
                     progressed.clear()
@@ -116,11 +118,11 @@ class Engine:
         if isinstance(requests, Request):
             raise ValueError("generate() takes a list of requests; pass [request]")
         listed = list(requests)
-        call, jobs = self._prepare(listed)
+        _, jobs = self._prepare(listed)
 
         def outcomes() -> Generator[Result | BaseException, None, None]:
             try:
-                self._loop.submit(call, jobs)
+                self._loop.submit(jobs)
                 for job, request in zip(jobs, listed, strict=True):
                     self._loop.wait(job)
                     yield job.error or read_result(job, request)
@@ -129,11 +131,10 @@ class Engine:
 
         return outcomes()
 
-    def _catch_up(self, job: Job) -> Call:
+    def _catch_up(self, job: Job) -> None:
         """The model may have changed between the making of a stream and its start."""
         if (current := self._loop.renew(job.call)) is not job.call:
             job.move_to(current)
-        return current
 
     def _prepare(self, requests: list[Request]) -> tuple[Call, list[Job]]:
         try:

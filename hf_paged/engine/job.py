@@ -26,6 +26,9 @@ class Call:
     fingerprint: bytes  # Of the model when the call began.
     namespace: bytes
 
+    def is_current(self) -> bool:
+        return self.model.fingerprint() == self.fingerprint
+
 
 class Job:
     """Making one checks it. The thread that runs the steps writes its state, and any other may read it."""
@@ -38,8 +41,6 @@ class Job:
         self.is_done = False
         self.error: BaseException | None = None
         self.on_progress: Callable[[], None] | None = None
-        # On the ranks whose decoder only mirrors rank 0's, this gets each step's tokens.
-        self.on_mirrored_step: Callable[[list[int]], None] | None = None
 
         limits, max_new_tokens = call.limits, decoder.settings.max_new_tokens
         for prompt in decoder.prompts:

@@ -57,7 +57,7 @@ class Loop:
             raise Unsupported("the call comes from a callback or hook of a step of this same engine")
         # A busy server opens a call for every request, and binding the model each time would cost milliseconds.
         running = batch.call if self.config.frozen_weights and (batch := self.batch) else None
-        if running and running.model.has_callers_modes() and running.model.fingerprint() == running.fingerprint:
+        if running and running.model.has_callers_modes() and running.is_current():
             return running
         with self._opening:
             model, config = BoundModel(family), self.config
@@ -77,7 +77,7 @@ class Loop:
 
     def renew(self, call: Call) -> Call:
         """The same call, unless the model has changed since it began."""
-        if call.model.fingerprint() == call.fingerprint:
+        if call.is_current():
             return call
         family = call.model.family
         with call.model.modes():
@@ -88,13 +88,13 @@ class Loop:
         if not job.is_done:
             self._arrivals.append((self.renew(job.call), None))
 
-    def submit(self, call: Call, jobs: Iterable[Job]) -> None:
+    def submit(self, jobs: Iterable[Job]) -> None:
         """Queue the jobs. They advance while any thread is in `wait`."""
-        self._arrivals.extend([(call, job) for job in jobs])
+        self._arrivals.extend([(job.call, job) for job in jobs])
 
-    def submit_unattended(self, call: Call, job: Job) -> None:
+    def submit_unattended(self, job: Job) -> None:
         """Queue a job whose caller cannot `wait`. A worker does, for as long as there are such jobs."""
-        self.submit(call, [job])
+        self.submit([job])
         with self._changed:
             self._unattended.append(job)
             if self._worker is None:

@@ -197,10 +197,10 @@ def _apply(job: Job, report: _Report) -> None:
             row.finish_reason = new.finish_reason
     else:  # Beams, which come whole.
         decoder.outputs = report.rows
-    if job.on_mirrored_step:
+    if decoder.on_step:
         pad_id = decoder.settings.pad_id or 0
         for step in range(first_step, report.num_steps):
-            job.on_mirrored_step([next(iter(row.token_ids[step : step + 1]), pad_id) for row in decoder.outputs])
+            decoder.on_step([next(iter(row.token_ids[step : step + 1]), pad_id) for row in decoder.outputs])
     if not report.is_done or report.error:
         job.report_step()
     if report.is_done:

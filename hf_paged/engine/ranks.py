@@ -67,9 +67,9 @@ class _Rank(Loop):
         )
         self.open_call(family)
 
-    def submit_unattended(self, call: Call, job: Job) -> None:
+    def submit_unattended(self, job: Job) -> None:
         self._attended_by_worker.add(job)
-        super().submit_unattended(call, job)
+        super().submit_unattended(job)
 
     def _plan_limits(self, layout: CacheLayout, vocab_size: int) -> Limits:
         """Any thread may open a call at any time, so the ranks cannot confer again."""
@@ -143,12 +143,12 @@ class Leader(_Rank):
         self.team.lifeline.end(_DISMISSED)
         self.team.lifeline.wait_until_told()
 
-    def submit(self, call: Call, jobs: Iterable[Job]) -> None:
+    def submit(self, jobs: Iterable[Job]) -> None:
         listed = list(jobs)
         with self._submitting:
             for job in listed if self._is_mirrored else ():
                 self._announcer.reporter.add(job)
-            super().submit(call, listed)
+            super().submit(listed)
 
     def abort(self, jobs: Iterable[Job]) -> None:
         super().abort(self._note_aborts(jobs))

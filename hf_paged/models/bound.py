@@ -35,6 +35,7 @@ class BoundModel:
         self.vocab_size: int = family.shard.widths.vocabulary if family.shard else family.embedding.weight.shape[0]
         self.embedding_width: int = family.embedding.weight.shape[1]
         self._layer_devices = tuple(_execution_device(layer.self_attn.k_proj, layer) for layer in family.layers)
+        self._device_kinds = sorted({device.type for device in self._layer_devices})
         self.autocast, self.needs_inference_mode, self._is_training = self._callers_modes()
         self._plain = PlainModules(
             linears={module: linear for module in self._modules if (linear := plain_linear(module))},
@@ -61,8 +62,9 @@ class BoundModel:
         return self._callers_modes() == (self.autocast, self.needs_inference_mode, self._is_training)
 
     def _callers_modes(self) -> tuple[dict[str, torch.dtype], bool, bool]:
-        kinds = sorted({device.type for device in self._layer_devices})
-        autocast = {kind: torch.get_autocast_dtype(kind) for kind in kinds if torch.is_autocast_enabled(kind)}
+        autocast = {
+            kind: torch.get_autocast_dtype(kind) for kind in self._device_kinds if torch.is_autocast_enabled(kind)
+        }
         return autocast, torch.is_inference_mode_enabled(), self.family.model.training
 
     def fingerprint(self) -> bytes:
@@ -95,7 +97,7 @@ class BoundModel:
         """The context in which to run steps, whatever the running thread has set."""
         stack = ExitStack()
         stack.enter_context(torch.no_grad())
-        for kind in {device.type for device in self._layer_devices}:
+        for kind in self._device_kinds:
             if kind in self.autocast or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, self.autocast.get(kind), enabled=kind in self.autocast))
         return stack

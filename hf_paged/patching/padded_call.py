@@ -57,7 +57,7 @@ class PaddedCall:
             raise
 
     def start(self) -> None:
-        self._loop.submit(self._recipe.call, self._jobs)
+        self._loop.submit(self._jobs)
 
     def abort(self) -> None:
         self._loop.abort(self._jobs)
@@ -89,9 +89,7 @@ class PaddedCall:
     def _job(self, view: BatchView, seed: int | None) -> Job:
         on_step = None if self._streamer is None else self._unstreamed.append
         try:
-            job = self._recipe.job(view, seed, self._pad_id, on_step=on_step)
-            job.on_mirrored_step = on_step
-            return job
+            return self._recipe.job(view, seed, self._pad_id, on_step=on_step)
         except TooLarge:
             if self.is_lockstep:
                 raise Unsupported("a streamer or a caller's processors or criteria need all rows in the pool at once, "
