@@ -111,12 +111,13 @@ def test_a_slow_reader_stalls_nobody_and_loses_nothing(server):
         wait_until(lambda: server.model.engine.stats().steps == steps + 100)
         assert server.generate(grammar=saying("meanwhile"))["generated_text"] == "meanwhile"
 
-        def buffered():
-            return max(each.transport.get_write_buffer_size() for each in list(server.server.server_state.connections))
+        def held_back():
+            return [each for each in list(server.server.server_state.connections) if each.flow.write_paused]
 
-        wait_until(lambda: buffered() > 60_000)
+        # Not for a number of bytes: the kernel may still take some of them once the server has paused.
+        (connection,) = wait_until(held_back)
         assert server.get("/health").status_code == 200
-        assert buffered() < 70_000
+        assert connection.transport.get_write_buffer_size() < 70_000
         stream = read_until(slow, b"[DONE]")
     assert len(stream) > 250_000
     assert stream.count(b"data: {") == 8 * 100
