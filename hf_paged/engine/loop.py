@@ -1,6 +1,5 @@
 """Many callers, one batch. There is no engine thread: whoever is waiting for a result takes the turn to run steps."""
 
-import atexit
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -8,12 +7,14 @@ from os import urandom
 from typing import Any
 
 from hf_paged.cache.kv_cache import CacheLayout
+from hf_paged.engine.attendant import Attendant
 from hf_paged.engine.batch import RunningBatch
 from hf_paged.engine.config import PagedConfig
 from hf_paged.engine.job import Call, Job
 from hf_paged.engine.plan import Counters, Limits
 from hf_paged.engine.runner import Runner
 from hf_paged.engine.sizing import plan_limits
+from hf_paged.engine.turn import Turn
 from hf_paged.models.bound import BoundModel, Unsupported
 from hf_paged.models.family import Family
 from hf_paged.ops.interface import Ops
@@ -34,14 +35,11 @@ class Loop:
         self.reported_fallbacks: set[str] = set()
         self._is_closed = False
         self._opening = threading.Lock()
-        self._changed = threading.Condition()
-        self._stepper: int | None = None  # The thread that has claimed the turn. An interrupt may leave it set.
-        self._working = threading.Lock()  # Held while the turn is in use, and never left held.
+        self._turn = Turn()
+        self._attendant = Attendant()
         self._arrivals: deque[tuple[Call, Job | None]] = deque()  # Without a job, only news of the model.
         self._aborts: deque[Job] = deque()
         self._parked: dict[Job, None] = {}  # Begun under other weights or adapters than the batch's.
-        self._unattended: deque[Job] = deque()
-        self._worker: threading.Thread | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the model gets an engine of its own."""
@@ -53,7 +51,7 @@ class Loop:
 
     def open_call(self, family: Family) -> Call:
         """Look at the model as it is now. Raises `Unsupported` if the engine cannot serve it."""
-        if self._is_inside_step():
+        if self._turn.is_used_by_this_thread:
             raise Unsupported("the call comes from a callback or hook of a step of this same engine")
         # A busy server opens a call for every request, and binding the model each time would cost milliseconds.
         running = batch.call if self.config.frozen_weights and (batch := self.batch) else None
@@ -95,16 +93,17 @@ class Loop:
     def submit_unattended(self, job: Job) -> None:
         """Queue a job whose caller cannot `wait`. A worker does, for as long as there are such jobs."""
         self.submit([job])
-        with self._changed:
-            self._unattended.append(job)
-            if self._worker is None:
-                self._worker = threading.Thread(target=self._attend, name="hf-paged-engine", daemon=True)
-                self._worker.start()
+        self._attendant.add(self, job)
+
+    def fail(self, job: Job, error: BaseException) -> None:
+        """End the job now. Its blocks come back with the next turn."""
+        job.finish(error)
+        self._aborts.append(job)
 
     def abort(self, jobs: Iterable[Job]) -> None:
         """End those that are unfinished, within a step. It never waits, as a garbage collection may call it."""
         self._aborts.extend(job for job in jobs if not job.is_done)
-        while self._take_turn():
+        while self._turn.take():
             self._use_turn(lambda: True)
             if not self._aborts:
                 break
@@ -127,12 +126,10 @@ class Loop:
                     self._parked.pop(job, None)
 
     def _run_until(self, is_satisfied: Callable[[], bool]) -> None:
-        if self._is_inside_step():
+        if self._turn.is_used_by_this_thread:
             raise RuntimeError("a callback or hook cannot wait for the engine whose step it is part of")
         try:
-            with self._changed:
-                self._changed.wait_for(lambda: is_satisfied() or self._take_turn())
-            if self._stepper == threading.get_ident():
+            if self._turn.take_unless(is_satisfied):
                 self._use_turn(is_satisfied)
         finally:
             if self._aborts:
@@ -143,14 +140,11 @@ class Loop:
         jobs = [job for _, job in list(self._arrivals) if job] + list(self.batch.jobs.values() if self.batch else ())
         jobs += self._parked
         for job in jobs:
-            job.finish(RuntimeError("the engine was closed while this request was running"))
-        self._aborts.extend(jobs)
+            self.fail(job, RuntimeError("the engine was closed while this request was running"))
         self._is_closed = True
-        with self._changed:
-            self._changed.wait_for(self._take_turn)
+        self._turn.take_unless(lambda: False)
         self._use_turn(lambda: True)
-        if worker := self._worker:
-            worker.join()
+        self._attendant.join()
 
     def _new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
         return Runner(layout, ops)
@@ -168,31 +162,16 @@ class Loop:
     def _end_turn(self) -> None:
         """The last thing done with the turn, once the batch has settled."""
 
-    def _take_turn(self) -> bool:
-        with self._changed:
-            if self._stepper not in (None, threading.get_ident()) or self._working.locked():
-                return False
-            self._stepper = threading.get_ident()
-            return True
-
-    def _is_inside_step(self) -> bool:
-        return self._stepper == threading.get_ident() and self._working.locked()
-
     def _use_turn(self, is_satisfied: Callable[[], bool]) -> None:
-        try:
-            with self._working:
-                self._stepper = threading.get_ident()
+        def run_steps() -> None:
+            self._settle()
+            while not is_satisfied():
+                self._step()
                 self._settle()
-                while not is_satisfied():
-                    self._step()
-                    self._settle()
-                    with self._changed:
-                        self._changed.notify_all()
-                self._end_turn()
-        finally:
-            with self._changed:
-                self._stepper = None
-                self._changed.notify_all()
+                self._turn.announce_progress()
+            self._end_turn()
+
+        self._turn.use(run_steps)
 
     def _settle(self) -> None:
         """Bring the batch up to date with the aborts and arrivals, and let an idle one give its memory back."""
@@ -240,29 +219,3 @@ class Loop:
         batch, self.batch = self.batch, None
         if batch:
             batch.runner.cache.release()
-
-    def _attend(self) -> None:
-        atexit.register(self.close)  # A daemon thread must not be inside a kernel when the interpreter ends.
-        try:
-            while job := self._next_unattended():
-                try:
-                    self.wait(job)
-                except BaseException as error:
-                    job.finish(error)
-                    self._aborts.append(job)
-        except BaseException as error:  # Not even cleaning up works.
-            with self._changed:
-                self.fatal_error, self._worker = error, None
-                while self._unattended:
-                    self._unattended.popleft().finish(error)
-        finally:
-            if self._worker is None:
-                atexit.unregister(self.close)
-
-    def _next_unattended(self) -> Job | None:
-        self.abort(())
-        with self._changed:
-            if self._unattended:
-                return self._unattended.popleft()
-            self._worker = None
-            return None
