@@ -1,5 +1,6 @@
 """A model as it stands when a call begins, and its packed forward."""
 
+from array import array
 from contextlib import ExitStack
 from functools import cached_property
 from hashlib import sha256
@@ -47,6 +48,9 @@ class BoundModel:
         self._skips_trunk &= not any(
             x._forward_hooks_with_kwargs for layer in family.layers for x in (layer, layer.self_attn)
         )
+        self._adapter_layers = [
+            x for x in self._modules if hasattr(type(x), "merged_adapters") or "merged_adapters" in vars(x)
+        ]
         self._stacks: dict[Ops, LayerStack | None] = {}
 
     def cache_layout(self, block_size: int) -> CacheLayout:
@@ -68,20 +72,18 @@ class BoundModel:
         return autocast, torch.is_inference_mode_enabled(), self.family.model.training
 
     def fingerprint(self) -> bytes:
-        """Changes with the adapter in use, and with most changes to the weights."""
+        """Changes with the adapter in use, and with most changes to the weights. A stream asks after every token."""
+        modules = self._modules
         # accelerate's hooks move offloaded weights in and out all the time.
-        is_settled = not any("_hf_hook" in vars(module) for module in self._modules)
-        state: list[Any] = [
-            (tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
-            for module in self._modules
-            for tensor in module._parameters.values()
-            if is_settled and type(tensor) is nn.Parameter
-        ]
-        for module in self._modules:
-            state += *module._forward_hooks, *module._forward_pre_hooks
-            if hasattr(type(module), "merged_adapters") or "merged_adapters" in vars(module):
-                state += [getattr(module, name, None) for name in _ADAPTER_STATE]
-        return sha256(repr(state).encode()).digest()
+        settled = () if any("_hf_hook" in module.__dict__ for module in modules) else modules
+        weights = [x for module in settled for x in module._parameters.values() if type(x) is nn.Parameter]
+        numbers = array("q", map(Tensor.data_ptr, weights))
+        numbers.extend([0 if tensor.is_inference() else tensor._version for tensor in weights])
+        for module in modules:
+            if module._forward_hooks or module._forward_pre_hooks:
+                numbers.extend([*module._forward_hooks, *module._forward_pre_hooks])
+        adapters = [getattr(module, name, None) for module in self._adapter_layers for name in _ADAPTER_STATE]
+        return sha256(numbers.tobytes() + repr(adapters).encode()).digest()
 
     @cached_property
     def graph_key(self) -> tuple[Any, ...] | None:
