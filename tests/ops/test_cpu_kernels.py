@@ -17,14 +17,14 @@ class TestCpu(KernelContract):
 
 
 @every_dtype
-@pytest.mark.parametrize(("out_features", "in_features"), [(1100, 40), (21, 67), (8, 4100)])
+@pytest.mark.parametrize(("out_features", "in_features"), [(1100, 40), (21, 67), (8, 4100), (358, 3720)])
 def test_a_product_does_not_depend_on_the_other_rows_or_the_threads(ops, set_threads, dtype, out_features, in_features):
     hidden = randn(301, in_features, dtype=dtype)
     linear = random_linear(out_features, in_features, dtype, bias=True)
     together = ops.logits(hidden, linear)
     assert_close(together, dense_linear(hidden, linear), torch.float32)
     assert torch.equal(ops.linear(hidden[:2], linear), together[:2].to(dtype))
-    for rows in (1, 2, 3, 5, 9, 12, 13, 26, 50):
+    for rows in (*range(1, 15), 26, 50):
         set_threads(1 + rows % 3)
         assert torch.equal(ops.logits(hidden[-rows:], linear), together[-rows:])
 

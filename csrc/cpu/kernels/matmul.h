@@ -4,11 +4,11 @@
 // does not depend on its neighbours, nor on the number of threads.
 #pragma once
 
-#include "cpu/kernels/packed_rows.h"
+#include "cpu/kernels/matmul_tiles.h"
 
 namespace hf_paged::HF_PAGED_ISA {
 
-constexpr int kMaxBlockRows = 24 * kTileRows, kMaxBlockFeatures = 64, kMaxStripedRun = 8;
+constexpr int kMaxBlockRows = 24 * kTileRows;
 
 // A part of the output: one task. Its features are `num_runs` runs of `run_length`, which start `run_stride` apart.
 struct Block {
@@ -32,10 +32,10 @@ class BlockGrid {
   int64_t stripe_features_, striped_blocks_;
 };
 
-// Where a block's sums go: `data` is its first row and feature, and its runs lie kMaxStripedRun apart.
+// Where a block's sums go: `data` is its first row and feature, and its runs start `run_stride` apart.
 struct Sums {
   float* data;
-  int64_t stride;
+  int64_t stride, run_stride;
   bool accumulate;
 };
 
@@ -45,7 +45,7 @@ HF_PAGED_INLINE void for_each_run(const Block& block, Sums sums, const Visit& vi
   for (int64_t row = 0; row < block.num_rows; ++row) {
     for (int64_t run = 0; run < block.num_runs; ++run) {
       visit(block.row + row, block.feature + run * block.run_stride,
-            sums.data + row * sums.stride + run * kMaxStripedRun);
+            sums.data + row * sums.stride + run * sums.run_stride);
     }
   }
 }

@@ -2,9 +2,11 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-PackedRows::PackedRows(Scratch& scratch, int64_t num_rows, int64_t width, Dtype weight_dtype)
-    : num_rows(num_rows), paired_(weight_dtype == Dtype::bfloat16 && Product<BFloat16>::kPaired) {
-  num_quads = ceil_div(width, paired_ ? 8 : 4);
+PackedRows::PackedRows(Scratch& scratch, int64_t num_rows, int64_t num_columns, Dtype weight_dtype)
+    : num_rows(num_rows),
+      width(round_up(num_columns, kStepColumns)),
+      paired_(weight_dtype == Dtype::bfloat16 && Product<BFloat16>::kPaired) {
+  num_quads = width / (paired_ ? 8 : 4);
   data_ = static_cast<Quad*>(scratch.take(round_up(num_rows, kQuads) * num_quads * sizeof(Quad)));
 }
 
@@ -20,11 +22,12 @@ void PackedRows::put_as(int64_t row, int64_t column, const float* values, int64_
   const int64_t place = row % kTileRows, stride = tile_vectors(row - place) * kQuads;
   Quad* const first = data_ + (row - place) * num_quads + column / kQuadElements * stride + place;
   Quad* target = first;
-  for (int64_t i = 0; i < count; i += kLanes) {
+  const int64_t padded_count = round_up(count, kStepColumns);
+  for (int64_t i = 0; i < padded_count; i += kLanes) {
     Operand operands[kLanes];
-    store(operands, i + kLanes <= count ? load(values + i) : keep_first(load(values + i), count - i, 0));
-  HF_PAGED_UNROLL for (int lane = 0; lane < kLanes; lane += kQuadElements) {
-      if (i + lane >= count) break;
+    store(operands, i < count ? load_some(values + i, count - i) : Floats{});
+    HF_PAGED_UNROLL for (int lane = 0; lane < kLanes; lane += kQuadElements) {
+      if (i + lane >= padded_count) break;
       *target = read<Quad>(operands + lane);
       target += stride;
     }

@@ -9,25 +9,28 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-constexpr int kTileVectors = 3;
+// With AVX2, a tall tile shares each conversion of a weight between more rows.
+constexpr int kTileVectors = kLanes == 8 ? 6 : 3;
 constexpr int kTileRows = kTileVectors * kQuads;
+constexpr int kStepColumns = 8;
 
 class PackedRows {
  public:
-  PackedRows(Scratch&, int64_t num_rows, int64_t width, Dtype weight_dtype);
+  PackedRows(Scratch&, int64_t num_rows, int64_t num_columns, Dtype weight_dtype);
 
   // The same memory, arranged for fewer rows.
   PackedRows first(int64_t count) const;
 
   // Stores columns [column, column + count) of a row. `column` is a multiple of 8, and so is `count` unless it ends the
-  // row. `values` has room for whole vectors.
+  // row.
   void put(int64_t row, int64_t column, const float* values, int64_t count) const;
 
   // `row` is the tile's first.
   const Quad* tile(int64_t row) const { return data_ + row * num_quads; }
   int tile_vectors(int64_t row) const { return min(kTileVectors, ceil_div(num_rows - row, kQuads)); }
 
-  int64_t num_rows, num_quads;
+  int64_t num_rows;
+  int64_t width, num_quads;  // Padded with zeros to whole steps.
 
  private:
   template <class Operand>

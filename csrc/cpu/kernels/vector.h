@@ -2,12 +2,13 @@
 //
 //   kRegisters             the number of vector registers
 //   mul_add(a, b, sum)     a * b + sum
+//   add_product(a, b, sum) the same, for a running sum that should stay in its register
 //   max(a, b)              b if either is NaN
 //   all_at_most(a, b)      false if any lane is NaN
 //   add_neighbours(a, b)   {a0 + a1, a2 + a3, b0 + b1, b2 + b3} in every quad of lanes
 //   high_halves(pairs)     each lane with its low 16 bits cleared
 //   load, store            kLanes elements of any dtype, from and to float32
-//   repeat_quad(source)    four elements as float32, in every quad of lanes; `kCrowded` if no register is spare
+//   repeat_quad(source, i) the i-th four of eight elements as float32, in every quad of lanes
 //   dot_pairs(a, b, sum)   with HF_PAGED_BF16_DOT: mul_add on lanes that each hold two bfloat16
 #pragma once
 
@@ -34,7 +35,7 @@ template <class T>
 struct Product {
   using Operand = float;
   static constexpr bool kPaired = false;
-  static HF_PAGED_INLINE Floats accumulate(Floats a, Floats b, Floats sum) { return mul_add(a, b, sum); }
+  static HF_PAGED_INLINE Floats accumulate(Floats a, Floats b, Floats sum) { return add_product(a, b, sum); }
 };
 
 #ifdef HF_PAGED_BF16_DOT

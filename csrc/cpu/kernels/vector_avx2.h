@@ -11,9 +11,6 @@ constexpr int kRegisters = 16;
 
 constexpr Words kHighHalves = {0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000,
                                0xffff0000, 0xffff0000, 0xffff0000, 0xffff0000};
-// A byte shuffle: each of the first four 16-bit elements above two zero bytes.
-constexpr Words kToHighHalves = {0x01008080, 0x03028080, 0x05048080, 0x07068080,
-                                 0x01008080, 0x03028080, 0x05048080, 0x07068080};
 
 HF_PAGED_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 HF_PAGED_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
@@ -42,23 +39,27 @@ HF_PAGED_INLINE void store(Float16* target, Floats values) {
   write(target, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-template <bool kCrowded>
-HF_PAGED_INLINE Floats repeat_quad(const float* source) {
-  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(source));
+// Left to itself, the compiler moves the sums from register to register, and spills some on the way.
+HF_PAGED_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
 }
-template <bool kCrowded>
-HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source) {
-  if constexpr (!kCrowded) return Floats(_mm256_unpacklo_epi16(__m256i{}, _mm256_set1_epi64x(read<int64_t>(source))));
-  Floats quads = Floats(_mm256_set1_epi64x(read<int64_t>(source)));
-  asm("vpshufb %1, %0, %0" : "+x"(quads) : "m"(kToHighHalves));
-  return quads;
+
+HF_PAGED_INLINE Floats repeat_quad(const float* source, int quad) {
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(source + 4 * quad));
 }
-template <bool kCrowded>
-HF_PAGED_INLINE Floats repeat_quad(const Float16* source) {
-  return _mm256_cvtph_ps(_mm_set1_epi64x(read<int64_t>(source)));
+HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source, int quad) {
+  // Half of this load is wasted, but on Zen 2 a broadcast of 8 bytes was slower.
+  const __m256i eight = __m256i(_mm256_broadcast_ps(reinterpret_cast<const __m128*>(source)));
+  return Floats(quad ? _mm256_unpackhi_epi16(__m256i{}, eight) : _mm256_unpacklo_epi16(__m256i{}, eight));
+}
+HF_PAGED_INLINE Floats repeat_quad(const Float16* source, int quad) {
+  return _mm256_cvtph_ps(_mm_set1_epi64x(read<int64_t>(source + 4 * quad)));
 }
 
 #define HF_PAGED_WIDEN_ROW_PAIRS
+
+HF_PAGED_INLINE Floats swap_halves(Floats values) { return _mm256_permute2f128_ps(values, values, 1); }
 
 struct QuadPairs {
   Floats early, late;

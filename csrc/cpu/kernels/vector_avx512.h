@@ -17,6 +17,7 @@ namespace hf_paged::HF_PAGED_ISA {
 constexpr int kRegisters = 32;
 
 HF_PAGED_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
+HF_PAGED_INLINE Floats add_product(Floats a, Floats b, Floats sum) { return mul_add(a, b, sum); }
 HF_PAGED_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 HF_PAGED_INLINE bool all_at_most(Floats a, Floats b) { return !_mm512_cmp_ps_mask(a, b, _CMP_NLE_UQ); }
 HF_PAGED_INLINE Floats add_neighbours(Floats a, Floats b) {
@@ -43,17 +44,14 @@ HF_PAGED_INLINE void store(Float16* target, Floats values) {
   write(target, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
 }
 
-template <bool kCrowded>
-HF_PAGED_INLINE Floats repeat_quad(const float* source) {
-  return _mm512_broadcast_f32x4(read<__m128>(source));
+HF_PAGED_INLINE Floats repeat_quad(const float* source, int quad) {
+  return _mm512_broadcast_f32x4(read<__m128>(source + 4 * quad));
 }
-template <bool kCrowded>
-HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source) {
-  return Floats(_mm512_unpacklo_epi16(__m512i{}, _mm512_set1_epi64(read<int64_t>(source))));
+HF_PAGED_INLINE Floats repeat_quad(const BFloat16* source, int quad) {
+  return Floats(_mm512_unpacklo_epi16(__m512i{}, _mm512_set1_epi64(read<int64_t>(source + 4 * quad))));
 }
-template <bool kCrowded>
-HF_PAGED_INLINE Floats repeat_quad(const Float16* source) {
-  return _mm512_cvtph_ps(_mm256_set1_epi64x(read<int64_t>(source)));
+HF_PAGED_INLINE Floats repeat_quad(const Float16* source, int quad) {
+  return _mm512_cvtph_ps(_mm256_set1_epi64x(read<int64_t>(source + 4 * quad)));
 }
 
 }  // namespace hf_paged::HF_PAGED_ISA

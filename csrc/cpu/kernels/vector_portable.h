@@ -19,6 +19,7 @@ constexpr int kRegisters = 16;
 HF_PAGED_INLINE Floats mul_add(Floats a, Floats b, Floats sum) { return a * b + sum; }
 #endif
 
+HF_PAGED_INLINE Floats add_product(Floats a, Floats b, Floats sum) { return mul_add(a, b, sum); }
 HF_PAGED_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 HF_PAGED_INLINE bool all_at_most(Floats a, Floats b) {
   const auto at_most = a <= b;
@@ -60,9 +61,9 @@ HF_PAGED_INLINE void store(Float16* target, Floats values) {
   store_half_words(target, narrow | (Words(values) >> 16 & 0x8000));
 }
 
-template <bool kCrowded, class T>
-HF_PAGED_INLINE Floats repeat_quad(const T* source) {
-  return load(source);
+template <class T>
+HF_PAGED_INLINE Floats repeat_quad(const T* source, int quad) {
+  return load(source + 4 * quad);
 }
 
 }  // namespace hf_paged::HF_PAGED_ISA
