@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 class Turn:
-    """Ctrl-C may land between any two lines here, and the next taker must still get the turn."""
+    """Wherever Ctrl-C lands, the interrupted thread can take the turn again, and so pass it on."""
 
     def __init__(self) -> None:
         self._changed = threading.Condition()

@@ -77,7 +77,7 @@ class BoundModel:
         # accelerate's hooks move offloaded weights in and out all the time.
         settled = () if any("_hf_hook" in module.__dict__ for module in modules) else modules
         weights = [x for module in settled for x in module._parameters.values() if type(x) is nn.Parameter]
-        numbers = array("q", map(Tensor.data_ptr, weights))
+        numbers = array("Q", map(Tensor.data_ptr, weights))
         numbers.extend([0 if tensor.is_inference() else tensor._version for tensor in weights])
         for module in modules:
             if module._forward_hooks or module._forward_pre_hooks:

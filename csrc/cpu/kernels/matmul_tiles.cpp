@@ -99,7 +99,7 @@ template <class T, int kVectors>
     for (int f = 0; f < kPanelFeatures - kLeft; f += kFeatures) {
       multiply_pass<T, kFeatures, kVectors>(tile, begin, end, panel, f, sums, spacing);
     }
-    if constexpr (kLeft) {
+    if constexpr (kLeft != 0) {
       multiply_pass<T, kLeft, kVectors>(tile, begin, end, panel, kPanelFeatures - kLeft, sums, spacing);
     }
   }

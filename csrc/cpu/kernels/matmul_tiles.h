@@ -5,7 +5,7 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-// A panel is the weight rows that stay in the first-level cache while the tiles of activations stream past them.
+// A panel is the weight rows that are read from memory once, and then meet every tile of a block.
 constexpr int kPanelFeatures = 8;
 constexpr int kMaxBlockFeatures = 64;
 
