@@ -32,23 +32,10 @@ HF_PAGED_INLINE void multiply_step(Floats (&sums)[kRows][kVectors], const float*
   HF_PAGED_UNROLL for (int v = 0; v < kVectors; v += kVectorsPerLine) prefetch(uintptr_t(cached[v]) + ahead);
   HF_PAGED_UNROLL for (int phase = 0; phase < kPhases<T>; ++phase) {
     if (phase && first_only) break;
-    // The shorter side of the tile is held in registers, and the longer one passes through.
-    constexpr bool kHoldRows = kRows < kVectors;
-    constexpr int kHeld = kHoldRows ? kRows : kVectors, kPassing = kHoldRows ? kVectors : kRows;
-    const auto operand = [&](bool of_row, int i) __attribute__((always_inline)) {
-      return of_row ? splat(read<float>(factors + i * kRowStride + phase)) : load_cached(cached[i], phase, first_only);
-    };
-    Floats held[kHeld];
-    HF_PAGED_UNROLL for (int i = 0; i < kHeld; ++i) held[i] = operand(kHoldRows, i);
-    HF_PAGED_UNROLL for (int j = 0; j < kPassing; ++j) {
-      const Floats passing = operand(!kHoldRows, j);
-      HF_PAGED_UNROLL for (int i = 0; i < kHeld; ++i) {
-        Floats& sum = sums[kHoldRows ? i : j][kHoldRows ? j : i];
-        sum = Product<T>::accumulate(held[i], passing, sum);
-      }
-    }
-    // Or the compiler keeps the pairs for the next phase, and spills the sums to make room.
-    asm volatile("" ::: "memory");
+    add_outer_product<T>(
+        sums,
+        [&](int r) __attribute__((always_inline)) { return splat(read<float>(factors + r * kRowStride + phase)); },
+        [&](int v) __attribute__((always_inline)) { return load_cached(cached[v], phase, first_only); });
   }
 }
 

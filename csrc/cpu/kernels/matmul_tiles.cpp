@@ -22,25 +22,10 @@ HF_PAGED_INLINE Floats repeat_weights(const T* weights, int quad) {
 template <class T, int kFeatures, int kVectors>
 HF_PAGED_INLINE void multiply_step(Floats (&sums)[kFeatures][kVectors], const Quad* tile, const T* weights,
                                    int64_t stride) {
-  // The shorter side is held in registers, and the longer one passes through.
-  constexpr bool kHoldWeights = kFeatures < kVectors;
-  constexpr int kHeld = kHoldWeights ? kFeatures : kVectors, kPassing = kHoldWeights ? kVectors : kFeatures;
   HF_PAGED_UNROLL for (int quad = 0; quad < kStepQuads<T>; ++quad) {
-    const auto operand = [&](bool is_weight, int i) __attribute__((always_inline)) {
-      return is_weight ? repeat_weights(weights + i * stride, quad)
-                       : read<Floats>(tile + (quad * kVectors + i) * kQuads);
-    };
-    Floats held[kHeld];
-    HF_PAGED_UNROLL for (int i = 0; i < kHeld; ++i) held[i] = operand(kHoldWeights, i);
-    HF_PAGED_UNROLL for (int j = 0; j < kPassing; ++j) {
-      const Floats passing = operand(!kHoldWeights, j);
-      HF_PAGED_UNROLL for (int i = 0; i < kHeld; ++i) {
-        Floats& sum = sums[kHoldWeights ? i : j][kHoldWeights ? j : i];
-        sum = Product<T>::accumulate(held[i], passing, sum);
-      }
-    }
-    // Or the compiler keeps the weights for the next quad, and spills the sums to make room.
-    asm volatile("" ::: "memory");
+    add_outer_product<T>(
+        sums, [&](int f) __attribute__((always_inline)) { return repeat_weights(weights + f * stride, quad); },
+        [&](int v) __attribute__((always_inline)) { return read<Floats>(tile + (quad * kVectors + v) * kQuads); });
   }
 }
 

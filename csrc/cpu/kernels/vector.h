@@ -47,6 +47,24 @@ struct Product<BFloat16> {
 };
 #endif
 
+// sums[r][c] += of_row(r) * of_column(c). The shorter side is held in registers, and the longer one passes through.
+template <class T, int kRows, int kColumns, class OfRow, class OfColumn>
+HF_PAGED_INLINE void add_outer_product(Floats (&sums)[kRows][kColumns], OfRow of_row, OfColumn of_column) {
+  constexpr bool kHoldRows = kRows < kColumns;
+  constexpr int kHeld = kHoldRows ? kRows : kColumns, kPassing = kHoldRows ? kColumns : kRows;
+  Floats held[kHeld];
+  HF_PAGED_UNROLL for (int i = 0; i < kHeld; ++i) held[i] = kHoldRows ? of_row(i) : of_column(i);
+  HF_PAGED_UNROLL for (int j = 0; j < kPassing; ++j) {
+    const Floats passing = kHoldRows ? of_column(j) : of_row(j);
+    HF_PAGED_UNROLL for (int i = 0; i < kHeld; ++i) {
+      Floats& sum = sums[kHoldRows ? i : j][kHoldRows ? j : i];
+      sum = Product<T>::accumulate(held[i], passing, sum);
+    }
+  }
+  // Or the compiler keeps what it has loaded for the next product, and spills the sums to make room.
+  asm volatile("" ::: "memory");
+}
+
 // The first `count` lanes, which may be all of them. The others read as zero.
 template <class T>
 HF_PAGED_INLINE Floats load_some(const T* source, int64_t count) {
