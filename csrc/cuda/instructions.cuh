@@ -45,28 +45,26 @@ __device__ __forceinline__ void mma_m16n8k8_f16(float (&c)[4], uint32_t a0, uint
 }
 
 __device__ __forceinline__ void mma_m16n8k16_f16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  HF_PAGED_SM80_ASM("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-                    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                    : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  HF_PAGED_SM80_ASM(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(c[0]),
+      "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 __device__ __forceinline__ void mma_m16n8k16_bf16(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  HF_PAGED_SM80_ASM("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
-                    "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                    : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-                    : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  HF_PAGED_SM80_ASM(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" : "+f"(c[0]),
+      "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // Starts to fill 16 bytes of shared memory: the first `source_bytes` from global memory, the rest with zeros.
 __device__ __forceinline__ void cp_async(void* target, const void* source, int source_bytes) {
-  HF_PAGED_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-                    :
-                    : "r"(shared_address(target)), "l"(__cvta_generic_to_global(source)), "r"(source_bytes)
-                    : "memory");
+  HF_PAGED_SM80_ASM("cp.async.cg.shared.global [%0], [%1], 16, %2;" : : "r"(shared_address(target)),
+                    "l"(__cvta_generic_to_global(source)), "r"(source_bytes) : "memory");
 }
 
 // Waits for this thread's own copies.
-__device__ __forceinline__ void cp_async_wait_all() { HF_PAGED_SM80_ASM("cp.async.wait_all;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_wait_all() { HF_PAGED_SM80_ASM("cp.async.wait_all;" :: : "memory"); }
 
 }  // namespace hf_paged::cuda::ptx

@@ -149,9 +149,8 @@ MatmulSpace MatmulSpaces::operator[](int thread) const {
 
 void multiply(const PackedRows& input, const Linear& linear, Block block, Sums sums, const void* upcoming,
               const MatmulSpace& space) {
-  with_type(linear.dtype, [&](auto type) {
-    multiply_as<decltype(type)>(input, linear, block, sums, upcoming, space.panel);
-  });
+  with_type(linear.dtype,
+            [&](auto type) { multiply_as<decltype(type)>(input, linear, block, sums, upcoming, space.panel); });
 }
 
 void multiply_into(const PackedRows& input, const Linear& linear, Block block, Rows output, bool accumulate,

@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(NormArgs args) {
   float mean = 0;
   if (args.centered) {
     float sum = 0;
-    visit_norm_input<T, N>(args, [&](int, float(&values)[N]) {
+    visit_norm_input<T, N>(args, [&](int, float (&values)[N]) {
 #pragma unroll
       for (int i = 0; i < N; ++i) sum += values[i];
     });
@@ -57,14 +57,14 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(NormArgs args) {
   }
 
   float squares = 0;
-  visit_norm_input<T, N>(args, [&](int, float(&values)[N]) {
+  visit_norm_input<T, N>(args, [&](int, float (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N; ++i) squares += (values[i] - mean) * (values[i] - mean);
   });
   const float scale = rsqrtf(block_sum(squares, warp_sums + kMaxRowWarps) / args.shape.width + args.eps);
 
   const int64_t row_start = static_cast<int64_t>(blockIdx.x) * args.shape.width;
-  visit_norm_input<T, N>(args, [&](int column, float(&values)[N]) {
+  visit_norm_input<T, N>(args, [&](int column, float (&values)[N]) {
     if (args.residual.data) store_floats(static_cast<T*>(args.total) + row_start + column, values);
     float weight[N] = {}, bias[N] = {};
     if (args.weight) load_floats(weight, static_cast<const T*>(args.weight) + column);

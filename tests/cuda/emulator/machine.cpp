@@ -86,8 +86,8 @@ std::vector<int> shuffled(int count) {
 bool stopped_together(const Thread* first, int count) {
   for (const Thread* other = first + 1; failure.empty() && other < first + count; ++other) {
     if (other->stop != first->stop) {
-      failure = "threads diverged: one waits at " + describe(first->stop.site) + ", another at " +
-                describe(other->stop.site);
+      failure =
+          "threads diverged: one waits at " + describe(first->stop.site) + ", another at " + describe(other->stop.site);
     }
   }
   return failure.empty();
