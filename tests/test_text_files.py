@@ -30,7 +30,7 @@ def test_datasets(tmp_path, mark, encoding):
         assert read_conversations(tmp_path / "data") == [[(text, "b")]]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_chat_templates(tmp_path, encoding):
     (path := tmp_path / "config.json").write_text('{"chat_template": "Grüße"}', encoding=encoding)
     assert LaunchPlan({"model_id": "any", "tokenizer_config_path": str(path)}).chat_template == "Grüße"

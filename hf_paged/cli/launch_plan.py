@@ -90,7 +90,7 @@ def _chat_template(path: str | None) -> str | dict[str, str] | None:
     if path is None:
         return None
     try:
-        template = json.loads(Path(path).read_text(encoding="utf-8-sig"))["chat_template"]
+        template = json.loads(Path(path).read_bytes())["chat_template"]
         return template if isinstance(template, str) else {each["name"]: each["template"] for each in template}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"--tokenizer-config-path must be a JSON file with a chat_template: {error!r}") from None

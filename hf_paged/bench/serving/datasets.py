@@ -11,6 +11,7 @@ from typing import Any
 
 from hf_paged.bench.serving.errors import SetupError
 from hf_paged.bench.serving.workloads import CHAT_TOKENS, Exchange, Workload
+from hf_paged.text_files import decode_text
 
 Conversation = list[tuple[str, str]]  # Each round's question and answer.
 
@@ -27,8 +28,7 @@ _FORMATS = (
 def read_json_values(path: Path) -> list[Any]:
     """The values of a JSON or JSON Lines file, in UTF-8 or UTF-16."""
     try:
-        content = path.read_bytes()
-        text = content.decode(json.detect_encoding(content))
+        text = decode_text(path.read_bytes())
         values, decoder, end = [], json.JSONDecoder(), 0
         while (gap := _BETWEEN_VALUES.match(text, end)) and gap.end() < len(text):
             value, end = decoder.raw_decode(text, gap.end())

@@ -1,6 +1,5 @@
 """Reading prompts: JSON Lines or plain text, as editors and shells save them."""
 
-import codecs
 import json
 import re
 from dataclasses import dataclass
@@ -8,14 +7,8 @@ from pathlib import PurePath
 from typing import Any
 
 from hf_paged.cli.parsing import UserError
+from hf_paged.text_files import decode_text
 
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".gz", ".zip")
 # Not `splitlines`, which also breaks at characters that a JSON string may hold.
@@ -58,15 +51,11 @@ def rows_of_file(data: bytes, name: str) -> list[Row]:
 
 
 def _decode(data: bytes, name: str) -> str:
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), None)
-    if encoding is None:
-        # UTF-16 without a mark shows in the zero halves of its ASCII characters.
-        even, odd = data[::2].count(0), data[1::2].count(0)
-        encoding = "utf-8" if 8 * (even + odd) <= len(data) else "utf-16-be" if even > odd else "utf-16-le"
     try:
-        text = data.decode(encoding)
+        text = decode_text(data)
     except UnicodeDecodeError as error:
-        before, fault = data[: error.start].decode(encoding), f"byte 0x{data[error.start]:02x} is not valid {encoding}"
+        before = error.object[: error.start].decode(error.encoding)
+        fault = f"byte 0x{error.object[error.start]:02x} is not valid {error.encoding}"
     else:
         if "\0" not in text:
             return text
