@@ -25,4 +25,6 @@ def create_app(model: Any, tokenizer: Any, **settings: Any) -> "FastAPI":
 def _check_installed() -> None:
     needed = ("fastapi", "uvicorn", "prometheus_client", "llguidance", "jinja2")
     if missing := [name for name in needed if find_spec(name) is None]:
-        raise ImportError(f"the server needs {', '.join(missing)}; run: pip install 'hf-paged[server]'")
+        raise ImportError(
+            f"the server needs {', '.join(missing)}; in a clone of hf_paged, run: pip install '.[server]'"
+        )

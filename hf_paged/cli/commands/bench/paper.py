@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     if find_spec("matplotlib") is None:
-        raise UserError("the plots need matplotlib; run: pip install 'hf-paged[bench]'")
+        raise UserError("the plots need matplotlib; in a clone of hf_paged, run: pip install '.[bench]'")
     folder = arguments.output
     try:
         folder.mkdir(parents=True, exist_ok=True)
