@@ -1,58 +1,33 @@
-"""An HTTP client that only notes when bytes came, and reads them after the run.
+"""Sending a request to a server's `/generate_stream`, and noting when each part of the reply came.
 
-The load generator often shares its cores with the server, where a client that parsed as it went would be measured too.
+The load generator often shares its cores with the server. To take little time from it, events are parsed after the run.
 """
 
 import asyncio
-import json
-import ssl
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import urlsplit
+
+import aiohttp
 
 
-class Recording(asyncio.Protocol):
-    def __init__(self) -> None:
-        self.closed = asyncio.Event()
-        self.fault: str | None = None
-        self._packets: list[tuple[float, bytes]] = []
+@dataclass
+class Recording:
+    """The parts of a reply's body, each with its time of arrival, and what went wrong after the last of them."""
 
-    def data_received(self, data: bytes) -> None:
-        self._packets.append((perf_counter(), data))
-
-    def connection_lost(self, _: Exception | None) -> None:
-        self.closed.set()
+    parts: list[tuple[float, bytes]] = field(default_factory=list)
+    fault: str | None = None
 
     def events(self) -> Iterator[tuple[float, bytes]]:
-        """The data of each server-sent event, with the time at which it was complete. Raises `ValueError`."""
+        """The data of each server-sent event, with the time at which it was complete. A fault raises `ValueError`."""
+        unread = b""
+        for time, part in self.parts:
+            *lines, unread = (unread + part).split(b"\n")
+            yield from ((time, line.removeprefix(b"data:")) for line in lines if line.startswith(b"data:"))
         if self.fault:
             raise ValueError(self.fault)
-        head = b"".join(data for _, data in self._packets).partition(b"\r\n\r\n")[0].decode("latin-1").lower()
-        if not head.startswith("http/1."):
-            raise ValueError("the server sent no HTTP reply")
-        body = self._body(len(head) + 4, is_chunked="transfer-encoding: chunked" in head)
-        if (status := head[9:12]) != "200":
-            raise ValueError(f"HTTP {status}: {b''.join(data for _, data in body).decode(errors='replace')[:300]}")
-        unread = b""
-        for time, data in body:
-            *lines, unread = (unread + data).split(b"\n")
-            yield from ((time, line[5:]) for line in lines if line.startswith(b"data:"))
-
-    def _body(self, num_head_bytes: int, is_chunked: bool) -> Iterator[tuple[float, bytes]]:
-        unread = b""
-        for time, packet in self._packets:
-            unread += packet[num_head_bytes:]
-            num_head_bytes = max(0, num_head_bytes - len(packet))
-            if not is_chunked:
-                yield time, unread
-                unread = b""
-            while (start := unread.find(b"\r\n") + 2) > 2:
-                end = start + int(unread[:start].partition(b";")[0], 16)
-                if len(unread) < end + 2:
-                    break
-                yield time, unread[start:end]
-                unread = unread[end + 2 :]
 
 
 class Endpoint:
@@ -60,32 +35,30 @@ class Endpoint:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         parts = urlsplit(url)
-        if parts.scheme not in ("http", "https") or not parts.hostname:
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("it must start with http:// or https:// and name a host")
-        self._ssl = ssl.create_default_context() if parts.scheme == "https" else None
-        self._address = parts.hostname, parts.port or (443 if self._ssl else 80)
-        self._head = (
-            f"POST {quote(parts.path.rstrip('/'), safe='/%')}/generate_stream HTTP/1.1\r\n"
-            f"Host: {parts.netloc.rpartition('@')[2]}\r\nContent-Type: application/json\r\nConnection: close\r\n"
-            + (f"Authorization: Bearer {api_key}\r\n" if api_key else "")
-        )
+        self._url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/generate_stream"
+        # A proxy that compressed the stream would hold tokens back.
+        self._headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
 
     async def post(self, body: Any, timeout: float) -> Recording:
-        recording, text = Recording(), json.dumps(body)
-
-        async def exchange() -> None:
-            loop = asyncio.get_running_loop()
-            transport, _ = await loop.create_connection(lambda: recording, *self._address, ssl=self._ssl)
-            try:
-                transport.write(f"{self._head}Content-Length: {len(text)}\r\n\r\n{text}".encode())
-                await recording.closed.wait()
-            finally:
-                transport.abort()
-
+        """Each request has a connection of its own, as independent clients would, so no pool limits the load."""
+        recording = Recording()
+        limit = aiohttp.ClientTimeout(total=timeout if timeout < float("inf") else None)
         try:
-            await asyncio.wait_for(exchange(), timeout)
+            async with aiohttp.request(
+                "POST", self._url, json=body, headers=self._headers, timeout=limit, allow_redirects=False
+            ) as reply:
+                if reply.status != 200:
+                    return Recording(fault=f"HTTP {reply.status}: {(await reply.text(errors='replace'))[:300]}")
+                async for part in reply.content.iter_any():
+                    recording.parts.append((perf_counter(), part))
         except asyncio.TimeoutError:
             recording.fault = f"no whole reply within {timeout:g} s"
-        except OSError as error:
-            recording.fault = f"cannot connect: {error}"
+        except aiohttp.ClientConnectorError as error:
+            recording.fault = f"cannot connect: {error.os_error}"
+        except aiohttp.ClientPayloadError:
+            recording.fault = "the stream ended before its last token"
+        except (aiohttp.ClientError, ValueError) as error:
+            recording.fault = f"no valid HTTP reply: {error}"
         return recording

@@ -1,18 +1,20 @@
 """`hf-paged bench serve`."""
 
+import asyncio
 import json
 import socket
 from itertools import pairwise
+from math import inf
 from statistics import mean, stdev
 
 import pytest
 
-from hf_paged.bench import traffic_http
-from hf_paged.bench.traffic import Outcome, poisson_arrivals
+from hf_paged.bench.traffic import Outcome, poisson_arrivals, send_all
+from hf_paged.bench.traffic_http import Endpoint, Recording
 from hf_paged.bench.traffic_report import summarize
 from hf_paged.cli import main
 from tests.server.byte_model import byte_model
-from tests.server.live import serving
+from tests.server.live import PATIENCE, serving
 
 SMALL = ["--num-requests", "12", "--prompt-tokens", "10", "--new-tokens", "6"]
 
@@ -32,24 +34,67 @@ def test_the_figures():
     assert summary["errors"] == {"cut short": 1}
 
 
+def test_an_event_has_the_time_of_its_last_byte():
+    body = b":\n\ndata:1\n\ndata:2\n\n"
+    recording = Recording([(time, bytes([byte])) for time, byte in enumerate(body)])
+    assert list(recording.events()) == [(body.index(b"1") + 1, b"1"), (body.index(b"2") + 1, b"2")]
+
+
+def outcomes_from(reply, count=1, timeout=PATIENCE):
+    """Sends `count` requests to a server that gives each the bytes of `reply`, but only once all of them are open."""
+
+    async def exchange():
+        writers, all_open = [], asyncio.Event()
+
+        async def answer(reader, writer):
+            await reader.readuntil(b"}}")
+            writers.append(writer)
+            if len(writers) == count:
+                all_open.set()
+            await all_open.wait()
+            if reply is None:
+                await reader.read()
+            else:
+                writer.write(reply)
+            writer.close()
+
+        async with await asyncio.start_server(answer, "127.0.0.1", 0, backlog=count) as server:
+            endpoint = Endpoint(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", None)
+            return await send_all(endpoint, poisson_arrivals(count, inf, 2, 2, seed=0), None, timeout)
+
+    return asyncio.run(exchange())
+
+
+CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+EVENTS = b':\n\ndata:{}\n\ndata:{"generated_text": "%b"}\n\n'
+
+
+def test_hundreds_of_streams_are_open_at_once():
+    reply = CHUNKED + b"".join(b"1\r\n%c\r\n" % byte for byte in EVENTS % b"a") + b"0\r\n\r\n"
+    assert [(len(each.token_times), each.error) for each in outcomes_from(reply, 300)] == [(2, None)] * 300
+
+
+def test_a_long_last_event_in_a_reply_without_chunks():
+    (outcome,) = outcomes_from(b"HTTP/1.1 200 OK\r\n\r\n" + EVENTS % (b"a" * 10**6))
+    assert (len(outcome.token_times), outcome.error) == (2, None)
+
+
 @pytest.mark.parametrize(
-    "reply",
+    ("reply", "reason"),
     [
-        b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
-        b"c\r\n:\n\ndata:1\n\nd\r\n6\r\nata:2\n\r\n1\r\n\n\r\n0\r\n\r\n",
-        b"HTTP/1.1 200 OK\r\n\r\n:\n\ndata:1\n\ndata:2\n\n",
+        (CHUNKED + b"9\r\ndata:{}\n\n\r\n", "ended before its last token"),
+        (b'HTTP/1.1 200 OK\r\n\r\ndata:{"error": "no luck"}\n\n', "no luck"),
+        (b"HTTP/1.1 307 Moved\r\nLocation: /other\r\n\r\n", "HTTP 307"),
+        (b"Hello\r\n\r\n", "no valid HTTP reply"),
+        (b"", "no valid HTTP reply"),
     ],
 )
-def test_events_are_timed_however_the_bytes_come(reply, monkeypatch):
-    monkeypatch.setattr(traffic_http, "perf_counter", iter(range(len(reply))).__next__)
-    recording = traffic_http.Recording()
-    for byte in reply:
-        recording.data_received(bytes([byte]))
-    times, events = zip(*recording.events(), strict=True)
-    assert events == (b"1", b"2")
-    assert [0 < time - reply.index(b":%b\n" % event) < 10 for time, event in zip(times, events, strict=True)] == [
-        True
-    ] * 2
+def test_a_broken_reply_is_that_requests_error(reply, reason):
+    assert reason in outcomes_from(reply)[0].error
+
+
+def test_a_silent_server_times_out():
+    assert outcomes_from(None, timeout=0.1)[0].error == "no whole reply within 0.1 s"
 
 
 def test_counts_agree_with_the_servers(server, capsys):
