@@ -3,14 +3,18 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 NATIVE_SOURCES := $(shell find csrc -type f -not -name '*.pyc')
+FORMATTED_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test test-all test-oldest lint install
+.PHONY: demo test test-real-model test-all test-oldest lint install
 
 demo: install
 	$(BIN)/hf-paged generate --model $(MODEL) --prompts examples/prompts.jsonl --max-new-tokens 64
 
 test: install
 	$(BIN)/pytest
+
+test-real-model: install
+	$(BIN)/pytest -m slow tests/test_real_model.py
 
 test-all: test test-oldest
 	$(BIN)/pip install --quiet -r requirements/dev.txt -r requirements/clients.txt
@@ -25,6 +29,7 @@ lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(FORMATTED_SOURCES)
 
 install: $(VENV)/.installed
 
