@@ -1,25 +1,25 @@
 """The server's throughput with streaming clients, as a share of the engine's offline on the same requests.
 
-Run it on an idle machine: python -m tests.server.measure_throughput MODEL
+Run it on an idle machine: python -m benchmarks.server_overhead MODEL
 """
 
 import argparse
 import asyncio
+import sys
 from math import inf
-from pathlib import Path
 from statistics import median
-from tempfile import TemporaryDirectory
 from time import perf_counter
+from typing import Any
 
+from benchmarks.local_server import HOST, local_server
 from hf_paged import PagedConfig, Request
-from hf_paged.bench.traffic import poisson_arrivals, send_all
+from hf_paged.bench.traffic import Arrival, poisson_arrivals, send_all
 from hf_paged.bench.traffic_http import Endpoint
 from hf_paged.bench.traffic_report import summarize
 from hf_paged.cli.loading import load_model, load_tokenizer
-from tests.server.live import launched
 
 
-def offline_rate(model, tokenizer, arrivals):
+def offline_rate(model: Any, tokenizer: Any, arrivals: list[Arrival]) -> float:
     start = perf_counter()
     requests = [
         Request(
@@ -34,13 +34,14 @@ def offline_rate(model, tokenizer, arrivals):
     return sum(len(result.outputs[0].token_ids) for result in results) / (perf_counter() - start)
 
 
-def served_rate(url, arrivals, num_clients):
+def served_rate(url: str, arrivals: list[Arrival], num_clients: int) -> float:
     summary = summarize(asyncio.run(send_all(Endpoint(url, None), arrivals, num_clients, timeout=600)))
-    assert not summary["errors"], summary["errors"]
+    if summary["errors"]:
+        sys.exit(f"requests failed: {summary['errors']}")
     return summary["tokens_per_second"]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("--dtype", default="bfloat16")
@@ -50,13 +51,14 @@ def main():
 
     tokenizer, shares = load_tokenizer(given.model), []
     model = load_model(given.model, given.dtype, PagedConfig(frozen_weights=True, max_sequences=given.clients))
-    flags = ["--model-id", given.model, "--dtype", given.dtype, "--hostname", "127.0.0.1"]
-    with TemporaryDirectory() as folder, launched(Path(folder, "log"), *flags) as server:
+    flags = ["--model-id", given.model, "--dtype", given.dtype, "--hostname", HOST]
+    with local_server([sys.executable, "-m", "hf_paged", "serve", *flags]) as url:
         warm_up = poisson_arrivals(given.clients, inf, 8, 4, seed=0)
-        offline_rate(model, tokenizer, warm_up), served_rate(server.url, warm_up, given.clients)
+        offline_rate(model, tokenizer, warm_up)
+        served_rate(url, warm_up, given.clients)
         for seed in range(1, given.rounds + 1):  # New prompts each round, or the prefix cache would have them.
             arrivals = poisson_arrivals(given.requests, inf, given.prompt_tokens, given.new_tokens, seed)
-            offline, served = offline_rate(model, tokenizer, arrivals), served_rate(server.url, arrivals, given.clients)
+            offline, served = offline_rate(model, tokenizer, arrivals), served_rate(url, arrivals, given.clients)
             shares.append(served / offline)
             print(f"offline {offline:.0f} tokens/s, served {served:.0f} tokens/s: {shares[-1]:.1%}", flush=True)
     print(f"median: {median(shares):.1%}")
