@@ -45,11 +45,11 @@ def measure(folder):
     num_ranks, before = int(os.environ.get("WORLD_SIZE", 1)), peak_host_bytes()
     config = PagedConfig(frozen_weights=True)  # So that the cache is still there to be measured.
     model = AutoModelForCausalLM.from_pretrained(folder, tp_size=num_ranks, paged_config=config, device_map="auto")
-    team, traffic = getattr(model._paged_loop, "team", None), []
+    tp_group, traffic = getattr(model._paged_client, "tp_group", None), []
 
     def note_traffic(_, scores):
-        if team:
-            traffic.append((team.calls.copy(), team.bytes.copy()))
+        if tp_group:
+            traffic.append((tp_group.calls.copy(), tp_group.bytes.copy()))
         return scores
 
     settings = {"max_new_tokens": NUM_NEW, "min_new_tokens": NUM_NEW}
@@ -58,7 +58,7 @@ def measure(folder):
         for first in range(NUM_REQUESTS)
     )
     report = {
-        "rank": team.rank if team else 0,
+        "rank": tp_group.rank if tp_group else 0,
         "weight_bytes": sum(parameter.nbytes for parameter in model.parameters()),
         "cache_bytes": model.engine.cache.nbytes,
         "host_bytes_before_loading": before,

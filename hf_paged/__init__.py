@@ -3,14 +3,16 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hf_paged.pickling import register_moved_modules
+
 if TYPE_CHECKING:
     from transformers import AutoTokenizer
 
-    from hf_paged.cache.kv_cache import PagedKVCache
-    from hf_paged.engine.config import PagedConfig
+    from hf_paged.config import PagedConfig
     from hf_paged.engine.request import Request, Result
     from hf_paged.patching.patch import AutoModelForCausalLM, patch, unpatch
     from hf_paged.patching.pipelines import pipeline
+    from hf_paged.runner.kv_cache import PagedKVCache
 
 __all__ = [
     "AutoModelForCausalLM",
@@ -28,8 +30,8 @@ __all__ = [
 _HOMES = {
     "AutoModelForCausalLM": "hf_paged.patching.patch",
     "AutoTokenizer": "transformers",
-    "PagedConfig": "hf_paged.engine.config",
-    "PagedKVCache": "hf_paged.cache.kv_cache",
+    "PagedConfig": "hf_paged.config",
+    "PagedKVCache": "hf_paged.runner.kv_cache",
     "Request": "hf_paged.engine.request",
     "Result": "hf_paged.engine.request",
     "patch": "hf_paged.patching.patch",
@@ -46,3 +48,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+register_moved_modules()

@@ -1,4 +1,5 @@
 import ast
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,11 +10,15 @@ PACKAGE = Path(hf_paged.__file__).parent
 # A package may import from its own level and those after it.
 LEVELS = [
     {"cli"},
-    {"server", "bench"},
+    {"server"},
+    {"bench", "diagnostics"},
     {"patching"},
+    {"distributed"},
     {"engine"},
+    {"runner"},
     {"models"},
-    {"decoding", "cache", "parallel"},
+    {"decoding"},
+    {"scheduling"},
     {"ops"},
 ]
 
@@ -40,3 +45,12 @@ def test_help_does_not_import_torch():
     )
     assert "generate" in done.stdout
     assert "torch" not in done.stderr.split()
+
+
+def test_the_engine_knows_nothing_of_ranks():
+    assert [file.name for file in PACKAGE.glob("engine/*.py") if re.search(r"\brank|shard", file.read_text())] == []
+
+
+def test_the_tests_mirror_the_package():
+    packages = {file.parent.name for file in PACKAGE.glob("*/__init__.py")}
+    assert packages <= {file.parent.name for file in Path(__file__).parent.glob("*/test_*.py")}

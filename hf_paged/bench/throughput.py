@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from transformers import GenerationConfig
 
-from hf_paged.engine.config import PagedConfig
+from hf_paged.config import PagedConfig
 from hf_paged.engine.request import Request
 from hf_paged.patching.patch import patch, unpatch
 

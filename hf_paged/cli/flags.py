@@ -8,7 +8,7 @@ from hf_paged.cli.loading import DTYPES
 from hf_paged.cli.parsing import UserError
 
 if TYPE_CHECKING:
-    from hf_paged.engine.config import PagedConfig
+    from hf_paged.config import PagedConfig
 
 
 def positive_int(text: str) -> int:
@@ -32,7 +32,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
 
 
 def paged_config(arguments: argparse.Namespace, frozen_weights: bool) -> "PagedConfig":
-    from hf_paged.engine.config import PagedConfig
+    from hf_paged.config import PagedConfig
 
     try:
         return PagedConfig(

@@ -11,7 +11,7 @@ from hf_paged.cli.parsing import UserError
 from hf_paged.server.config import ServerConfig
 
 if TYPE_CHECKING:
-    from hf_paged.engine.config import PagedConfig
+    from hf_paged.config import PagedConfig
 
 _LOG_LEVELS = {"trace": logging.DEBUG, "debug": logging.DEBUG, "info": logging.INFO, "warn": logging.WARNING,
                "warning": logging.WARNING, "error": logging.ERROR, "off": logging.CRITICAL}  # fmt: skip
@@ -56,7 +56,7 @@ class LaunchPlan:
         return int(count)
 
     def paged_config(self, num_gpus: int) -> "PagedConfig":
-        from hf_paged.engine.config import PagedConfig
+        from hf_paged.config import PagedConfig
 
         flags = self._flags
         if num_gpus and flags.get("cuda_graphs") == "0":

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from hf_paged.cli.parsing import UserError
 
 if TYPE_CHECKING:
-    from hf_paged.engine.config import PagedConfig
+    from hf_paged.config import PagedConfig
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 

@@ -34,8 +34,8 @@ def run_sharded(num_shard: int, load: Callable[[int], Any], lead: Callable[[Any]
         return lead(load(1))
     if _LINK in os.environ:
         return _run_started_rank(num_shard, load)
-    from hf_paged.parallel.launch import num_launched, rank_starter
-    from hf_paged.parallel.lifeline import RankFailure
+    from hf_paged.distributed.heartbeat import RankFailure
+    from hf_paged.distributed.launch import num_launched, rank_starter
 
     if num_launched() not in (1, num_shard):
         raise UserError(f"the launcher started {num_launched()} processes; pass --num-shard {num_launched()}")
@@ -51,16 +51,14 @@ def run_sharded(num_shard: int, load: Callable[[int], Any], lead: Callable[[Any]
 
 
 def _take_part(model: Any, lead: Callable[[Any], int]) -> int:
-    from hf_paged.models import family_of
-
-    loop = model._paged_loop
-    if loop.team.rank:
-        loop.follow(family_of(model))
+    client = model._paged_client
+    if client.tp_group.rank:
+        client.follow(model)
         return 0
-    loop.lead_alone()
-    with loop.team.together():
+    client.lead_alone()
+    with client.tp_group.together():
         status = lead(model)
-    loop.dismiss()
+    client.dismiss()
     return status
 
 
@@ -104,13 +102,13 @@ class _StartedRanks:
         _meet(self._meeting)
 
     def _exit_with_lost_rank(self) -> None:
-        """Until the ranks have formed their team, nothing else would notice that one has ended."""
-        from hf_paged.parallel.team import Team
+        """Until the ranks have formed their group, nothing else would notice that one has ended."""
+        from hf_paged.distributed.tp_group import TPGroup
 
         links = [link for _, link in self._ranks]
         with suppress(OSError, ValueError):  # `stop` has closed them.
             lost = links.index(select(links, [], [])[0][0])
-            if not self._is_stopping and not Team.has_formed:
+            if not self._is_stopping and not TPGroup.has_formed:
                 print(f"hf-paged: error: rank {lost + 1} ended before the ranks had connected", file=sys.stderr)
                 os._exit(1)
 
@@ -132,8 +130,8 @@ def _run_started_rank(num_shard: int, load: Callable[[int], Any]) -> int:
     # A service manager signals every process, and rank 0 needs this one until its requests are done.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=partial(_exit_with_rank_zero, link, meeting), daemon=True).start()
-    from hf_paged.parallel.launch import rank_starter
-    from hf_paged.parallel.team import Team
+    from hf_paged.distributed.launch import rank_starter
+    from hf_paged.distributed.tp_group import TPGroup
 
     def join() -> None:
         link.send(b"!")
@@ -143,7 +141,7 @@ def _run_started_rank(num_shard: int, load: Callable[[int], Any]) -> int:
     try:
         return _take_part(load(num_shard), lambda _: 0)
     except Exception:
-        if not Team.has_formed:
+        if not TPGroup.has_formed:
             raise
         return 1  # Rank 0 has been told the cause, and reports it.
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.ops.interface import Ops
 
 # Up to this top-k, a row is sampled among its best candidates and the rest of the vocabulary is never touched again.
@@ -18,29 +19,20 @@ _MAX_NARROW_TOP_K = 256
 _TIE_MARGIN = 8
 
 
-class Warp(NamedTuple):
-    """The common sampling settings, which apply in this order."""
-
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-
-
 @dataclass(slots=True)
-class Ask:
-    """What one row wants: its best `num_candidates`, or with `warp` one token drawn by `uniform`."""
+class TokenQuery:
+    """What one row wants: its best `num_candidates`, or with `sampling` one token drawn by `uniform`."""
 
     num_candidates: int = 1
     normalized: bool = False  # Whether candidates need log-probabilities. A drawn token always has one.
-    warp: Warp | None = None
+    sampling: SamplingParams | None = None
     uniform: float = 0.0
     banned: tuple[int, ...] = ()
     repetition_penalty: float = 1.0
     penalized: "array[int] | None" = None  # int64 token ids
 
 
-class Pick(NamedTuple):
+class Candidates(NamedTuple):
     """A row's candidates, best first. Their log-probabilities are `scores` less `logsumexp`."""
 
     token_ids: list[int]
@@ -53,18 +45,18 @@ def random_bits(seed: int, stream: int, position: int) -> int:
     return int.from_bytes(blake2b(f"{seed:x}/{stream}/{position}".encode(), digest_size=8).digest(), "little") >> 11
 
 
-def choose(ops: Ops, logits: Tensor, asks: list[Ask]) -> list[Pick]:
-    """Answer one ask for each row of float32 `logits`, which it overwrites. The answers leave the device together."""
-    _penalize_and_ban(logits, asks)
+def choose(ops: Ops, logits: Tensor, queries: list[TokenQuery]) -> list[Candidates]:
+    """Answer one query for each row of float32 `logits`, which it overwrites. The answers leave the device together."""
+    _penalize_and_ban(logits, queries)
     vocab_size = logits.shape[1]
     narrow, wide, num_listed, num_best, normalized = [], [], 0, 0, False
-    for row, ask in enumerate(asks):
-        if ask.warp is None:
-            num_listed = max(num_listed, ask.num_candidates)
-            normalized |= ask.normalized
-        elif 0 < ask.warp.top_k <= _MAX_NARROW_TOP_K:
+    for row, query in enumerate(queries):
+        if query.sampling is None:
+            num_listed = max(num_listed, query.num_candidates)
+            normalized |= query.normalized
+        elif 0 < query.sampling.top_k <= _MAX_NARROW_TOP_K:
             narrow.append(row)
-            num_best = max(num_best, ask.warp.top_k + _TIE_MARGIN)
+            num_best = max(num_best, query.sampling.top_k + _TIE_MARGIN)
         else:
             wide.append(row)
     num_listed, num_best = min(num_listed, vocab_size), min(max(num_best, num_listed), vocab_size)
@@ -73,62 +65,62 @@ def choose(ops: Ops, logits: Tensor, asks: list[Ask]) -> list[Pick]:
     if num_best:
         best = ops.top_k(logits, num_best, normalized)
         if num_listed:
-            logsumexp = logits.new_zeros(len(asks)) if best.logsumexp is None else best.logsumexp
+            logsumexp = logits.new_zeros(len(queries)) if best.logsumexp is None else best.logsumexp
             parts += best.token_ids[:, :num_listed].float(), best.values[:, :num_listed], logsumexp
         if narrow:
-            parts.append(_draw_narrow(best.values, best.token_ids, _Draws(narrow, asks, logits), vocab_size))
+            parts.append(_draw_narrow(best.values, best.token_ids, _Draws(narrow, queries, logits), vocab_size))
     if wide:
-        parts.append(_draw_wide(logits, _Draws(wide, asks, logits)))
+        parts.append(_draw_wide(logits, _Draws(wide, queries, logits)))
     answers = torch.cat([part.flatten() for part in parts]).cpu().numpy()
 
-    picks = [Pick([], [], 0.0)] * len(asks)
+    picks = [Candidates([], [], 0.0)] * len(queries)
     if num_listed:
-        size = len(asks) * num_listed
-        token_ids, scores, logsumexps, answers = np.split(answers, [size, 2 * size, 2 * size + len(asks)])
-        shape = len(asks), num_listed
-        picks = list(map(Pick, token_ids.astype(int).reshape(shape).tolist(), scores.reshape(shape).tolist(),
+        size = len(queries) * num_listed
+        token_ids, scores, logsumexps, answers = np.split(answers, [size, 2 * size, 2 * size + len(queries)])
+        shape = len(queries), num_listed
+        picks = list(map(Candidates, token_ids.astype(int).reshape(shape).tolist(), scores.reshape(shape).tolist(),
                          logsumexps.tolist()))  # fmt: skip
     drawn = dict(zip(narrow + wide, answers.reshape(-1, 2).tolist(), strict=True))
     if tied := [row for row in narrow if drawn[row][0] < 0]:
-        drawn.update(zip(tied, _draw_wide(logits, _Draws(tied, asks, logits)).tolist(), strict=True))
+        drawn.update(zip(tied, _draw_wide(logits, _Draws(tied, queries, logits)).tolist(), strict=True))
     for row, (token_id, logprob) in drawn.items():
-        picks[row] = Pick([int(token_id)], [logprob], 0.0)
+        picks[row] = Candidates([int(token_id)], [logprob], 0.0)
     return picks
 
 
-def _penalize_and_ban(logits: Tensor, asks: list[Ask]) -> None:
+def _penalize_and_ban(logits: Tensor, queries: list[TokenQuery]) -> None:
     flat, vocab_size = logits.view(-1), logits.shape[1]
-    if penalized := [(row, ask) for row, ask in enumerate(asks) if ask.penalized]:
-        counts = [len(ask.penalized or ()) for _, ask in penalized]
-        token_ids = np.frombuffer(b"".join(ask.penalized or b"" for _, ask in penalized), dtype=np.int64)
+    if penalized := [(row, query) for row, query in enumerate(queries) if query.penalized]:
+        counts = [len(query.penalized or ()) for _, query in penalized]
+        token_ids = np.frombuffer(b"".join(query.penalized or b"" for _, query in penalized), dtype=np.int64)
         offsets = np.repeat([row * vocab_size for row, _ in penalized], counts)
-        penalties = np.repeat(np.array([ask.repetition_penalty for _, ask in penalized], dtype=np.float32), counts)
+        penalties = np.repeat(np.array([query.repetition_penalty for _, query in penalized], dtype=np.float32), counts)
         places, penalty = (torch.from_numpy(values).to(logits.device) for values in (token_ids + offsets, penalties))
         scores = flat[places]
         flat[places] = torch.where(scores < 0, scores * penalty, scores / penalty)
-    if banned := [row * vocab_size + token_id for row, ask in enumerate(asks) for token_id in ask.banned]:
+    if banned := [row * vocab_size + token_id for row, query in enumerate(queries) for token_id in query.banned]:
         flat.index_fill_(0, torch.tensor(banned, device=logits.device), -inf)
 
 
 class _Draws:
     """The settings of some sampled rows, as `[rows, 1]` columns."""
 
-    def __init__(self, rows: list[int], asks: list[Ask], logits: Tensor) -> None:
+    def __init__(self, rows: list[int], queries: list[TokenQuery], logits: Tensor) -> None:
         vocab_size = logits.shape[1]
-        warps = [asks[row].warp or Warp() for row in rows]
-        self.max_top_k = max(warp.top_k if warp.top_k < vocab_size else 0 for warp in warps)
-        self.has_top_p = any(warp.top_p < 1 for warp in warps)
-        self.has_min_p = any(warp.min_p for warp in warps)
+        settings = [queries[row].sampling or SamplingParams() for row in rows]
+        self.max_top_k = max(params.top_k if params.top_k < vocab_size else 0 for params in settings)
+        self.has_top_p = any(params.top_p < 1 for params in settings)
+        self.has_min_p = any(params.min_p for params in settings)
         table = [
             (
                 row,
-                warp.temperature,
-                min(warp.top_k or vocab_size, vocab_size),
-                warp.top_p,
-                warp.min_p,
-                asks[row].uniform,
+                params.temperature,
+                min(params.top_k or vocab_size, vocab_size),
+                params.top_p,
+                params.min_p,
+                queries[row].uniform,
             )
-            for row, warp in zip(rows, warps, strict=True)
+            for row, params in zip(rows, settings, strict=True)
         ]
         precise = torch.float32 if logits.is_mps else torch.float64
         columns = torch.tensor(table, dtype=precise, device=logits.device).split(1, dim=1)

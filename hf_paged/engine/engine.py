@@ -1,39 +1,47 @@
-"""`model.engine`."""
+"""`model.engine`, the door through which every front end reaches the batch."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable
-from contextlib import closing, suppress
+from collections import deque
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from hf_paged.cache.kv_cache import PagedKVCache
-from hf_paged.engine.config import PagedConfig
-from hf_paged.engine.job import Call, Job
-from hf_paged.engine.loop import Loop
-from hf_paged.engine.reading import TokenReader, read_result
-from hf_paged.engine.request import Request, Result, Stats, Token
-from hf_paged.models import family_of
-from hf_paged.models.bound import Unsupported
+from hf_paged.config import PagedConfig
+from hf_paged.engine.core_client import CoreClient
+from hf_paged.engine.outputs import TokenReader, read_result
+from hf_paged.engine.request import BadRequest, Request, Result, Stats, Token
+from hf_paged.engine.request_state import RequestState
+from hf_paged.engine.snapshot import ModelSnapshot
+from hf_paged.models.paged_model import Unsupported
+from hf_paged.runner.kv_cache import PagedKVCache
 
-# Given a call, returns what turns its requests into jobs.
-Translator = Callable[[Call], Callable[[Request], Job]]
+# Given a snapshot, returns what turns its requests into the engine's records. Only `patching` knows how.
+Translator = Callable[[ModelSnapshot], Callable[[Request], RequestState]]
+Outcome = Result | BaseException
 
 
 class Engine:
     """Runs requests, from any number of threads and event loops, in one continuous batch."""
 
-    def __init__(self, model: Any, loop: Loop, translator: Translator) -> None:
-        self._model = model
-        self._loop = loop
+    def __init__(self, model: Any, client: CoreClient, translator: Translator) -> None:
+        self.model = model
+        self._client = client
         self._translator = translator
 
     @property
     def config(self) -> PagedConfig:
-        return self._loop.config
+        return self._client.config
 
     @property
     def cache(self) -> PagedKVCache:
-        return (self._loop.runner or self._open_call().runner).cache
+        return (self._client.snapshots.runner or self.snapshot().runner).cache
+
+    @property
+    def is_healthy(self) -> bool:
+        """False once no request can succeed any more: a device is lost, or the model has been unpatched."""
+        return self._client.fatal_error is None and not self._client.is_closed
 
     def generate(self, requests: Iterable[Request]) -> list[Result]:
         """Check all requests, run them, and return their results in the same order.
@@ -41,8 +49,8 @@ class Engine:
         If one fails while it runs, the others finish first. Its error is then raised with an attribute `results`,
         which holds their results and None for each that failed.
         """
-        with closing(self._outcomes(requests)) as running:
-            outcomes = list(running)
+        with closing(self.as_completed(requests, in_order=True)) as running:
+            outcomes = [outcome for _, outcome in running]
         results = [outcome if isinstance(outcome, Result) else None for outcome in outcomes]
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
@@ -50,119 +58,134 @@ class Engine:
                 raise outcome
         return [result for result in results if result]
 
+    def as_completed(
+        self, requests: Iterable[Request], *, in_order: bool = False
+    ) -> Generator[tuple[int, Outcome], None, None]:
+        """Check all requests now. Iterating runs them, and yields each one's index with its result or its error."""
+        if isinstance(requests, Request):
+            raise ValueError("the engine takes a list of requests; pass [request]")
+        listed = list(requests)
+        states = self.prepare(listed)
+        ready = deque(range(len(states)) if in_order else ())
+
+        def note_progress(index: int) -> None:
+            if states[index].is_done:
+                ready.append(index)
+
+        def outcomes() -> Generator[tuple[int, Outcome], None, None]:
+            for index, state in enumerate(() if in_order else states):
+                state.on_progress = partial(note_progress, index)
+            with self.submitted(states):
+                owed = set(range(len(states)))
+                while owed:
+                    self.wait(lambda: bool(ready) and states[ready[0]].is_done, states)
+                    if (index := ready.popleft()) in owed:  # A request may report its end twice.
+                        owed.remove(index)
+                        yield index, states[index].error or read_result(states[index], listed[index])
+
+        return outcomes()
+
     def stream(self, request: Request) -> Generator[Token, None, None]:
         """Check the request now, and run it once iteration starts. Closing the iterator aborts it."""
-        _, (job,) = self._prepare([request])
+        (state,) = self.prepare([request])
 
         def tokens() -> Generator[Token, None, None]:
-            reader = TokenReader(job, request)
-            try:
-                self._catch_up(job)
-                self._loop.submit([job])
+            reader = TokenReader(state, request)
+            self._catch_up(state)
+            with self.submitted([state]):
                 while not reader.is_exhausted:
-                    self._loop.wait(job, reader.has_news)
+                    self.wait(reader.has_news, [state])
                     yield from reader.read()
-                    self._loop.refresh(job)
-                if job.error:
-                    raise job.error
-            finally:
-                self._loop.abort([job])
+                    self.refresh(state)
+            if state.error:
+                raise state.error
 
         return tokens()
 
     def astream(self, request: Request) -> AsyncGenerator[Token, None]:
         """`stream` for asyncio. The steps run on another thread."""
-        _, (job,) = self._prepare([request])
+        (state,) = self.prepare([request])
 
         async def tokens() -> AsyncGenerator[Token, None]:
-            reader, event_loop, progressed = TokenReader(job, request), asyncio.get_running_loop(), asyncio.Event()
+            reader, event_loop, progressed = TokenReader(state, request), asyncio.get_running_loop(), asyncio.Event()
 
             def wake() -> None:
                 try:
                     event_loop.call_soon_threadsafe(progressed.set)
                 except RuntimeError:  # The event loop has closed, so nobody is listening.
-                    self._loop.abort([job])
+                    self._client.abort([state])
 
-            job.on_progress = wake
-            try:
-                self._catch_up(job)
-                self._loop.submit_unattended(job)
+            state.on_progress = wake
+            self._catch_up(state)
+            with self.submitted([state], in_background=True):
                 while not reader.is_exhausted:
                     await progressed.wait()
                     progressed.clear()
                     for token in reader.read():
                         yield token
-                if job.error:
-                    raise job.error
-            finally:
-                job.on_progress = None
-                self._loop.abort([job])
+            if state.error:
+                raise state.error
 
         return tokens()
 
     def stats(self) -> Stats:
-        loop = self._loop
-        if loop.runner is None:
+        client = self._client
+        if client.snapshots.runner is None:
             with suppress(Unsupported):
-                self._open_call()
-        batch = loop.batch
+                self.snapshot()
+        core, runner = client.core, client.snapshots.runner
         return Stats(
-            backend=loop.runner.ops.name if loop.runner else "none",
-            blocks_total=batch.scheduler.pool.num_blocks if batch else loop.num_blocks,
-            blocks_used=loop.blocks_used,
-            **asdict(loop.counters),
+            backend=runner.ops.name if runner else "none",
+            blocks_total=core.scheduler.pool.num_blocks if core else client.snapshots.num_blocks,
+            blocks_used=client.blocks_used,
+            **asdict(client.counters),
+            running=len(core.scheduler.running) if core else 0,
+            waiting=len(core.scheduler.waiting) if core else 0,
+            blocks_wanted=core.max_blocks if core else 0,
         )
 
-    def _outcomes(self, requests: Iterable[Request]) -> Generator[Result | BaseException, None, None]:
-        """Check all requests now. Then yield each one's result or error, in order, as soon as it is there."""
-        if isinstance(requests, Request):
-            raise ValueError("generate() takes a list of requests; pass [request]")
-        listed = list(requests)
-        _, jobs = self._prepare(listed)
+    # The rest is for this package's own front ends, and may change in any release.
 
-        def outcomes() -> Generator[Result | BaseException, None, None]:
-            try:
-                self._loop.submit(jobs)
-                for job, request in zip(jobs, listed, strict=True):
-                    self._loop.wait(job)
-                    yield job.error or read_result(job, request)
-            finally:
-                self._loop.abort(jobs)
+    def snapshot(self, earlier: ModelSnapshot | None = None) -> ModelSnapshot:
+        """The model as it is now: `earlier` if that still holds. Raises `Unsupported` if it cannot be served."""
+        if self._client.is_closed:
+            raise RuntimeError("this engine is closed, or its model has been unpatched; patch or load the model again")
+        return self._client.renew(earlier) if earlier else self._client.snapshot(self.model)
 
-        return outcomes()
-
-    def _catch_up(self, job: Job) -> None:
-        """The model may have changed between the making of a stream and its start."""
-        if (current := self._loop.renew(job.call)) is not job.call:
-            job.move_to(current)
-
-    def _prepare(self, requests: list[Request]) -> tuple[Call, list[Job]]:
+    def prepare(self, requests: list[Request]) -> list[RequestState]:
         try:
-            call = self._open_call()
+            translate = self._translator(self.snapshot())
         except Unsupported as obstacle:
             raise ValueError(f"the engine cannot serve this model: {obstacle}. model.generate() still works") from None
-        translate, jobs = self._translator(call), []
+        states = []
         for index, request in enumerate(requests):
             try:
                 if not isinstance(request, Request):
                     raise ValueError(f"expected an hf_paged.Request, not {type(request).__name__}")
-                jobs.append(translate(request))
+                states.append(translate(request))
             except (ValueError, TypeError, OverflowError, LookupError, AttributeError) as error:
                 raise BadRequest(index, str(error)) from error
-        return call, jobs
+        return states
 
-    def _open_call(self) -> Call:
-        family = family_of(self._model)
-        if family is None or vars(self._model).get("_paged_loop") is not self._loop:
-            raise RuntimeError("this engine's model has been unpatched; patch it again and use its new `engine`")
-        return self._loop.open_call(family)
+    @contextmanager
+    def submitted(self, states: list[RequestState], in_background: bool = False) -> Iterator[None]:
+        """Submit the requests, and abort those that are unfinished when the block ends."""
+        try:
+            self._client.submit(states, in_background)
+            yield
+        finally:
+            for state in states:
+                state.on_progress = None
+            self._client.abort(states)
 
+    def wait(self, is_satisfied: Callable[[], bool], states: list[RequestState]) -> None:
+        """Run steps until the condition holds, which these submitted requests must bring about."""
+        self._client.wait(is_satisfied, states)
 
-class BadRequest(ValueError):
-    def __init__(self, index: int, reason: str) -> None:
-        super().__init__(index, reason)
-        self.index = index
-        self.reason = reason
+    def refresh(self, state: RequestState) -> None:
+        self._client.refresh(state)
 
-    def __str__(self) -> str:
-        return f"request {self.index}: {self.reason}"
+    def _catch_up(self, state: RequestState) -> None:
+        """The model may have changed between the making of a stream and its start."""
+        if (current := self._client.renew(state.snapshot)) is not state.snapshot:
+            state.move_to(current)

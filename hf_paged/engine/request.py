@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_paged.decoding.decoder import FinishReason
+from hf_paged.decoding.sampling_params import FinishReason
 
 
 class Request:
@@ -97,3 +97,16 @@ class Stats:
     preemptions: int
     swapped_blocks: int
     fallbacks: int
+    running: int = 0  # Requests in the batch.
+    waiting: int = 0  # Requests that wait for room in it.
+    blocks_wanted: int = 0  # The most that all of those could come to hold.
+
+
+class BadRequest(ValueError):
+    def __init__(self, index: int, reason: str) -> None:
+        super().__init__(index, reason)
+        self.index = index
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"request {self.index}: {self.reason}"

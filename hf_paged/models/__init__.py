@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from hf_paged.models.family import Family
-from hf_paged.models.llama import Llama
-from hf_paged.models.mistral import Mistral
-from hf_paged.models.opt import OPT
-from hf_paged.models.qwen2 import Qwen2
+from hf_paged.models.fused.family import Family
+from hf_paged.models.fused.llama import Llama
+from hf_paged.models.fused.mistral import Mistral
+from hf_paged.models.fused.opt import OPT
+from hf_paged.models.fused.qwen2 import Qwen2
 
 FAMILIES: tuple[type[Family], ...] = (Llama, OPT, Mistral, Qwen2)
 

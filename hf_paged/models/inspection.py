@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
-from hf_paged.models.subclassing import stock_class
+from hf_paged.models.mixins import stock_class
 from hf_paged.ops.interface import DTYPES, Linear
 
 _STOCK_PACKAGES = ("transformers", "torch", "kernels")

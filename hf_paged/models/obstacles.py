@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from hf_paged.models.family import Family
+from hf_paged.models.fused.family import Family
 from hf_paged.models.inspection import has_stock_code, is_stock_function
-from hf_paged.models.subclassing import stock_class
+from hf_paged.models.mixins import stock_class
 
 
 def find_obstacle(family: Family, modules: list[nn.Module]) -> str | None:
@@ -27,7 +27,7 @@ def _model_obstacle(family: Family) -> str | None:
     ):
         return "the model's class has its own forward"
     if family.shard:
-        if replaced := family.shard.find_replaced(family.split_modules):
+        if replaced := family.shard.find_replaced(family):
             return f"a sharded layer has been wrapped, resized or replaced ({type(replaced).__name__})"
         return None
     if not isinstance(table := getattr(family.embedding, "weight", None), Tensor):

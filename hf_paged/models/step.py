@@ -7,16 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from hf_paged.ops.interface import AttentionBatch, KVBlocks, Linear, Norm, Ops, Rope
-from hf_paged.parallel.shard import JoinedLinear
-
-
-@dataclass
-class StepInputs:
-    token_ids: Tensor  # [num_tokens]
-    positions: Tensor  # [num_tokens]
-    logit_rows: Tensor  # The tokens that need logits, ascending.
-    batch: AttentionBatch
-    embeddings: list[tuple[int, Tensor]]  # Runs of tokens given as embeddings, by their first row.
 
 
 @dataclass(frozen=True)
@@ -76,7 +66,7 @@ class PagedStep:
         if not (linear and _suits(linear.weight, hidden)):
             return module(hidden)
         result = kernel(hidden[0], linear)[None]
-        return module.join(result) if isinstance(module, JoinedLinear) else result
+        return type(module).join(module, result) if hasattr(type(module), "join") else result  # type: ignore[attr-defined]
 
     def _metadata_on(self, device: torch.device) -> tuple[AttentionBatch, Rope | None]:
         if device not in self._per_device:

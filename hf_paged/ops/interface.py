@@ -55,7 +55,6 @@ class AttentionBatch:
     table_starts: Tensor  # [num_seqs]
     block_tables: Tensor  # All tables, end to end.
     max_query_len: int
-    max_context_len: int  # An upper bound.
     plan: Any = None  # What the backend worked out at the first layer, for the others.
 
 

@@ -66,9 +66,7 @@ def dense_batch(lengths: tuple[tuple[int, int], ...], tables: Tensor, block_size
         slots.append(table[positions // block_size] * block_size + positions % block_size)
     columns = [0, *accumulate(queries)], contexts, range(0, tables.numel(), tables.shape[1])
     starts, lens, table_starts = (torch.tensor(column, dtype=torch.int32, device=tables.device) for column in columns)
-    return AttentionBatch(
-        torch.cat(slots).int(), starts, lens, table_starts, tables.flatten(), max(queries), max(contexts)
-    )
+    return AttentionBatch(torch.cat(slots).int(), starts, lens, table_starts, tables.flatten(), max(queries))
 
 
 def _results(ops: Ops, device: torch.device, shape: HeadShape) -> Iterator[tuple[str, Tensor]]:

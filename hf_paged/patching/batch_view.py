@@ -5,12 +5,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hf_paged.decoding.decoder import Prompt
+from hf_paged.decoding.strategy import Prompt
 
 
 @dataclass(frozen=True)
 class BatchView:
-    """The prompts of one job, and their rows of the caller's padded `input_ids`."""
+    """The prompts of one request, and their rows of the caller's padded `input_ids`."""
 
     prompts: list[Prompt]
     input_ids: Tensor
@@ -24,7 +24,7 @@ class BatchView:
         """The same rows, prompt by prompt, as they would be with no padding."""
         width, per_prompt = self.input_ids.shape[1], []
         for prompt, rows in zip(self.prompts, padded.chunk(len(self.prompts)), strict=True):
-            if len(prompt.token_ids) != width:
-                rows = torch.cat((rows.new_tensor(prompt.token_ids).expand(len(rows), -1), rows[:, width:]), dim=1)
+            if len(token_ids := prompt.token_ids) != width:
+                rows = torch.cat((rows.new_tensor(token_ids).expand(len(rows), -1), rows[:, width:]), dim=1)
             per_prompt.append(rows)
         return per_prompt

@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hf_paged.decoding.decoder import FinishReason, Stop
+from hf_paged.decoding.sampling_params import FinishReason, Stop
 from hf_paged.patching.batch_view import BatchView
 
 _STATELESS = (transformers.MaxTimeCriteria, transformers.StopStringCriteria)
@@ -28,7 +28,7 @@ class Stopping:
         self.has_custom = any(type(criterion) not in _STATELESS for criterion in self.called)
         self.pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # Stock's test.
 
-    def for_job(self, view: BatchView) -> Stop | None:
+    def for_request(self, view: BatchView) -> Stop | None:
         return partial(self._reasons, view) if self.called or self._ends_rows else None
 
     def _reasons(

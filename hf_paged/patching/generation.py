@@ -3,61 +3,68 @@
 import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
-from functools import cached_property, wraps
+from dataclasses import asdict, dataclass
+from functools import wraps
 from typing import Any
-from weakref import WeakValueDictionary
+from weakref import ref
 
 from torch import Tensor
 from transformers import GenerationMixin
 
-from hf_paged.engine.config import PagedConfig
+from hf_paged.config import PagedConfig
+from hf_paged.engine.core_client import CoreClient
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.job import Call
-from hf_paged.engine.loop import Loop
-from hf_paged.models import family_of
-from hf_paged.models.bound import Unsupported
+from hf_paged.engine.snapshot import ModelSnapshot
+from hf_paged.lazy import lazy_property
+from hf_paged.models.mixins import stock_class
+from hf_paged.models.paged_model import Unsupported
 from hf_paged.patching.padded_call import PaddedCall
 from hf_paged.patching.processors import PreparedProcessors
-from hf_paged.patching.recipe import Recipe
+from hf_paged.patching.request_builder import RequestBuilder
 from hf_paged.patching.requests import RequestTranslator
-
-_engines: WeakValueDictionary[int, Engine] = WeakValueDictionary()
-
-
-class Deferred(Exception):
-    """Carries a call that is ready to start out of `generate()`."""
-
-    def __init__(self, padded_call: PaddedCall) -> None:
-        self.padded_call = padded_call
+from hf_paged.pickling import new_patched_model
 
 
 @dataclass
 class Deferral:
-    """While one is set, `generate()` returns `outputs` if there are any, and otherwise raises `Deferred`."""
+    """While the pipeline has set one, `generate()` does not run its call. It leaves it here, and returns the prompt."""
 
-    call: Call | None = None
-    outputs: Any = None
+    snapshot: ModelSnapshot | None = None  # Kept from call to call, so that their prompts can share blocks.
+    call: PaddedCall | None = None
 
 
 deferral: ContextVar[Deferral | None] = ContextVar("deferral", default=None)
 
 
 class PagedGeneration:
-    @cached_property
-    def _paged_loop(self) -> Loop:
+    """The mixin that `patch` gives a model. Pickles of version 1 name it, so it must stay in this module."""
+
+    @lazy_property
+    def _paged_client(self) -> CoreClient:
         """`patch` sets it. This one is for a model that was made from a patched model's class."""
-        return Loop(PagedConfig())
+        return CoreClient(PagedConfig())
 
     @property
     def engine(self) -> Engine:
-        # Held weakly: a cycle would keep a deleted model's weights in memory until the next collection.
-        return _engines.setdefault(id(self._paged_loop), Engine(self, self._paged_loop, RequestTranslator))
+        # An engine keeps its model alive. If the model kept the engine too, `del model` would not free the weights.
+        client = self._paged_client
+        if (engine := client.engine()) is None or engine.model is not self:
+            engine = Engine(self, client, RequestTranslator)
+            client.engine = ref(engine)
+        return engine
+
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        """A copy of the model gets an engine of its own, with the same config."""
+        state = {name: value for name, value in self.__getstate__().items() if name != "_paged_client"}
+        return new_patched_model, (stock_class(self), asdict(self._paged_client.config)), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_paged_loop" in state:  # Its name in version 1.
+            state["_paged_client"] = state.pop("_paged_loop")
+        self._stock.__setstate__(state)
 
     @wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if (deferring := deferral.get()) and deferring.outputs is not None:
-            return deferring.outputs
         inputs = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
         if isinstance(inputs, Tensor) and not inputs.numel() and kwargs.get("inputs_embeds") is None:
             raise ValueError(f"the prompt is empty (input_ids has shape {tuple(inputs.shape)}); give at least 1 token")
@@ -102,44 +109,41 @@ class PagedGeneration:
     ) -> Any:
         deferring = deferral.get()
         try:
-            earlier = deferring and deferring.call
-            call = self._paged_loop.renew(earlier) if earlier else self._open_call(stock_loop)
+            self._check_methods(stock_loop)
             if not isinstance(logits_processor, PreparedProcessors):
                 raise Unsupported("the decoding loop was called directly")
-            recipe = Recipe(call, generation_config, logits_processor, stopping_criteria, input_ids.shape[1])
-            padded_call = PaddedCall(self._paged_loop, recipe, input_ids, arguments)
+            snapshot = self.engine.snapshot(deferring.snapshot if deferring else None)
+            builder = RequestBuilder(
+                snapshot, generation_config, logits_processor, stopping_criteria, input_ids.shape[1]
+            )
+            call = PaddedCall(self.engine, builder, input_ids, arguments)
         except Unsupported as obstacle:
             self._report_fallback(str(obstacle))
-            padded_call = None
+            call = None
         # `max_time` would count the wait for other inputs.
-        if padded_call and deferring and not padded_call.is_lockstep and generation_config.max_time is None:
-            deferring.call = call
-            raise Deferred(padded_call)
+        if call and deferring and not call.is_lockstep and generation_config.max_time is None:
+            deferring.snapshot, deferring.call = snapshot, call
+            return input_ids
         token = deferral.set(None)  # A `generate()` from inside this one is a call of its own.
         try:
-            if padded_call is None:
+            if call is None:
                 return stock_loop(input_ids, logits_processor, stopping_criteria, generation_config, **arguments)
-            padded_call.start()
-            return padded_call.wait()
+            with call.submitted():
+                return call.wait()
         finally:
-            if padded_call:
-                padded_call.abort()
             deferral.reset(token)
 
-    def _open_call(self: Any, stock_loop: Any) -> Call:
-        loop, prepare = self._paged_loop, self.prepare_inputs_for_generation
+    def _check_methods(self: Any, stock_loop: Any) -> None:
+        prepare = self.prepare_inputs_for_generation
         if getattr(prepare, "__self__", None) is not self:
             raise Unsupported("prompt tuning, or something else, has replaced prepare_inputs_for_generation")
         for method in (prepare, stock_loop):
             if not method.__module__.startswith("transformers."):
                 raise Unsupported(f"the model has its own {method.__name__}")
-        family = family_of(self)
-        assert family
-        return loop.open_call(family)
 
     def _report_fallback(self, cause: str) -> None:
-        loop = self._paged_loop
-        loop.counters.fallbacks += 1
-        if cause not in loop.reported_fallbacks:
-            loop.reported_fallbacks.add(cause)
+        client = self._paged_client
+        client.counters.fallbacks += 1
+        if cause not in client.reported_fallbacks:
+            client.reported_fallbacks.add(cause)
             warnings.warn(f"hf_paged falls back to stock generate(): {cause}", stacklevel=2)

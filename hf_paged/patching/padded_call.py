@@ -1,18 +1,20 @@
-"""One `generate()` call on the engine: from its padded inputs to jobs, and from those to stock's outputs."""
+"""One `generate()` call on the engine: from its padded inputs to requests, and from those to stock's outputs."""
 
 from collections import deque
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
-from hf_paged.decoding.decoder import Prompt
-from hf_paged.engine.job import Job, TooLarge
-from hf_paged.engine.loop import Loop
-from hf_paged.models.bound import Unsupported
+from hf_paged.decoding.strategy import Prompt
+from hf_paged.distributed.shard import shard_of
+from hf_paged.engine.engine import Engine
+from hf_paged.engine.request_state import RequestState, TooLarge
+from hf_paged.models.paged_model import Unsupported
 from hf_paged.patching.batch_view import BatchView
-from hf_paged.patching.recipe import Recipe
+from hf_paged.patching.request_builder import RequestBuilder
 
 _CACHE_ARGUMENTS = ("cache", "past_key_values")
 _HONOURED_ARGUMENTS = {
@@ -26,19 +28,19 @@ _IDLE_IF_FALSE = ("synced_gpus", "output_attentions", "output_hidden_states")
 class PaddedCall:
     """Raises `Unsupported` before any work if stock must take the call."""
 
-    def __init__(self, loop: Loop, recipe: Recipe, input_ids: Tensor, arguments: dict[str, Any]) -> None:
+    def __init__(self, engine: Engine, builder: RequestBuilder, input_ids: Tensor, arguments: dict[str, Any]) -> None:
         _check_arguments(arguments)
-        self._loop = loop
-        self._recipe = recipe
+        self._engine = engine
+        self._builder = builder
         self._input_ids = input_ids
         self._streamer: Any = arguments.get("streamer")
         self._unstreamed: deque[list[int]] = deque()
-        config, stopping = recipe.config, recipe.stopping
+        config, stopping = builder.config, builder.stopping
         pad = config._pad_token_tensor
         self._pad_id = int(pad.flatten()[0]) if stopping.pads_finished_rows and pad is not None else None
         self.is_lockstep = bool(
             self._streamer is not None
-            or recipe.processing.prepared.callers
+            or builder.processing.prepared.callers
             or stopping.has_custom
             or (stopping.called and self._pad_id is None)
         )
@@ -49,47 +51,47 @@ class PaddedCall:
             views = [BatchView(prompts, prompt_ids)]
         else:
             views = [BatchView([prompt], prompt_ids[row : row + 1]) for row, prompt in enumerate(prompts)]
-        random_state, seed = torch.get_rng_state(), recipe.draw_seed()
+        random_state, seed = torch.get_rng_state(), builder.draw_seed()
         try:
-            self._jobs = [self._job(view, seed) for view in views]
+            self._requests = [self._request(view, seed) for view in views]
         except Unsupported:
             torch.set_rng_state(random_state)  # Stock is to sample as if we had not been here.
             raise
 
-    def start(self) -> None:
-        self._loop.submit(self._jobs)
-
-    def abort(self) -> None:
-        self._loop.abort(self._jobs)
+    def submitted(self) -> AbstractContextManager[None]:
+        return self._engine.submitted(self._requests)
 
     def refresh(self) -> None:
-        self._loop.refresh(self._jobs[0])
+        self._engine.refresh(self._requests[0])
 
     def wait(self) -> Any:
-        for job in self._jobs:
-            # The streamer runs on this thread and outside the steps, so a slow one holds up nobody else.
-            while not job.is_done or self._unstreamed:
-                self._loop.wait(job, lambda: bool(self._unstreamed))
-                while self._unstreamed:
-                    self._stream(job)
-            if job.error:
-                raise job.error
+        for request in self._requests:
+            self._finish(request)
         if self._streamer is not None:
             self._streamer.end()
         return self._outputs()
 
-    def _stream(self, job: Job) -> None:
+    def _finish(self, request: RequestState) -> None:
+        # The streamer runs on this thread and outside the steps, so a slow one holds up nobody else.
+        while not request.is_done or self._unstreamed:
+            self._engine.wait(lambda: request.is_done or bool(self._unstreamed), [request])
+            while self._unstreamed:
+                self._stream(request)
+        if request.error:
+            raise request.error
+
+    def _stream(self, request: RequestState) -> None:
         try:
             self._streamer.put(torch.tensor(self._unstreamed.popleft(), device="cpu"))
         except Exception:
-            if job.call.model.family.shard:  # The other ranks' streamers may not have raised, and they await the rest.
-                self._loop.wait(job)
+            if shard_of(self._engine.model):  # The other ranks' streamers may not have raised, and they await the rest.
+                self._engine.wait(lambda: request.is_done, [request])
             raise
 
-    def _job(self, view: BatchView, seed: int | None) -> Job:
+    def _request(self, view: BatchView, seed: int | None) -> RequestState:
         on_step = None if self._streamer is None else self._unstreamed.append
         try:
-            return self._recipe.job(view, seed, self._pad_id, on_step=on_step)
+            return self._builder.build(view, seed, self._pad_id, on_step=on_step)
         except TooLarge:
             if self.is_lockstep:
                 raise Unsupported("a streamer or a caller's processors or criteria need all rows in the pool at once, "
@@ -101,21 +103,21 @@ class PaddedCall:
     def _is_only_generous(self, view: BatchView) -> bool:
         """Programs often allow the model's whole context and count on an EOS. Unless the user capped the pool, they
         must go on working."""
-        context = self._recipe.call.model.family.model.config.max_position_embeddings
-        return not self._loop.config._is_sized and len(view.prompts[0]) + self._recipe.max_new_tokens <= context
+        context = self._engine.model.config.max_position_embeddings
+        return not self._engine.config._is_sized and len(view.prompts[0]) + self._builder.max_new_tokens <= context
 
     def _outputs(self) -> Any:
-        config, eos_ids = self._recipe.config, self._recipe.eos_ids
-        rows = [row for job in self._jobs for row in job.decoder.outputs]
+        config, eos_ids = self._builder.config, self._builder.eos_ids
+        rows = [row for request in self._requests for row in request.strategy.outputs]
         prompt_rows, fill = self._input_ids, self._pad_id or 0
         if is_beams := config.num_beams > 1:
             prompt_rows = prompt_rows[:: config.num_beams].repeat_interleave(config.num_return_sequences, dim=0)
             fill = (self._pad_id or eos_ids[0]) if eos_ids else -1
-        sequences = torch.cat((prompt_rows, self._table([row.token_ids for row in rows], fill)), dim=1)
+        sequences = torch.cat((prompt_rows, self._table([row.new_tokens() for row in rows], fill)), dim=1)
         if not config.return_dict_in_generate:
             return sequences
-        scores = self._by_step([job.decoder.scores for job in self._jobs])
-        logits = self._by_step([job.decoder.logits for job in self._jobs])
+        scores = self._by_step([request.strategy.scores for request in self._requests])
+        logits = self._by_step([request.strategy.logits for request in self._requests])
         if not is_beams:
             return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
         totals = sequences.new_tensor([row.score for row in rows], dtype=torch.float32)
@@ -131,13 +133,13 @@ class PaddedCall:
         width = max(map(len, rows))
         return torch.tensor([row + [fill] * (width - len(row)) for row in rows], device=self._input_ids.device)
 
-    def _by_step(self, per_job: list[list[Tensor]]) -> tuple[Tensor, ...] | None:
-        """Join the jobs' rows, with zeros for those that had finished. The parts are let go as they are used."""
-        if not per_job[0]:
+    def _by_step(self, per_request: list[list[Tensor]]) -> tuple[Tensor, ...] | None:
+        """Join the requests' rows, with zeros for those that had finished. The parts are let go as they are used."""
+        if not per_request[0]:
             return None
-        zeros, steps = torch.zeros_like(per_job[0][0]), []
-        while any(per_job):
-            steps.append(torch.cat([kept.pop(0) if kept else zeros for kept in per_job]).to(self._input_ids.device))
+        zeros, steps = torch.zeros_like(per_request[0][0]), []
+        while any(per_request):
+            steps.append(torch.cat([kept.pop(0) if kept else zeros for kept in per_request]).to(self._input_ids.device))
         return tuple(steps)
 
 

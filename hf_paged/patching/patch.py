@@ -6,11 +6,11 @@ from typing import Any, TypeVar
 import transformers
 from torch import nn
 
-from hf_paged.engine.config import PagedConfig
-from hf_paged.engine.ranks import new_loop
+from hf_paged.config import PagedConfig
+from hf_paged.distributed.clients import new_client
+from hf_paged.distributed.shard import shard_of
 from hf_paged.models import FAMILIES, family_of
-from hf_paged.models.subclassing import add_mixin, remove_mixin
-from hf_paged.parallel.shard import shard_of
+from hf_paged.models.mixins import add_mixin, remove_mixin
 from hf_paged.patching.generation import PagedGeneration
 from hf_paged.patching.sharded import ShardLoader
 
@@ -24,11 +24,11 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
     inner = _unwrap(model)
     if (family := family_of(inner)) is None:
         raise ValueError(_not_served(type(inner).__name__))
-    loop = vars(inner).get("_paged_loop")
-    if loop is None or paged_config not in (None, loop.config):
-        if loop:
-            loop.close()
-        inner._paged_loop = new_loop(paged_config or PagedConfig(), family)
+    client = vars(inner).get("_paged_client")
+    if client is None or paged_config not in (None, client.config):
+        if client:
+            client.close()
+        inner._paged_client = new_client(paged_config or PagedConfig(), inner)
     add_mixin(inner, PagedGeneration)
     family.patch_layers()
     return model
@@ -39,9 +39,9 @@ def unpatch(model: Model) -> Model:
     inner = _unwrap(model)
     if shard_of(inner):
         raise ValueError("a sharded model cannot be made stock: each rank holds a slice of the weights. Use tp_size=1")
-    if loop := vars(inner).get("_paged_loop"):
-        loop.close()
-        del inner._paged_loop
+    if client := vars(inner).get("_paged_client"):
+        client.close()
+        del inner._paged_client
         for module in inner.modules():
             remove_mixin(module)
     return model
@@ -70,8 +70,8 @@ class AutoModelForCausalLM(transformers.AutoModelForCausalLM):
     ) -> Any:
         if tp_size not in (1, None):
             loader = ShardLoader(*args, tp_size=tp_size, **stock)
-            with (team := loader.join()).together():
-                return patch(loader.load(team), paged_config)
+            with (tp_group := loader.join()).together():
+                return patch(loader.load(tp_group), paged_config)
         loaded = super().from_pretrained(*args, **stock)
         patch_if_served(loaded[0] if stock.get("output_loading_info") else loaded, paged_config)
         return loaded

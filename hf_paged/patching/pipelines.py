@@ -3,14 +3,15 @@
 import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sized
-from contextlib import closing
+from contextlib import ExitStack, closing
 from copy import copy
 from typing import Any
 
 import transformers
 
-from hf_paged.engine.config import PagedConfig
-from hf_paged.patching.generation import Deferral, Deferred, deferral
+from hf_paged.config import PagedConfig
+from hf_paged.models.mixins import stock_class
+from hf_paged.patching.generation import Deferral, deferral
 from hf_paged.patching.padded_call import PaddedCall
 from hf_paged.patching.patch import patch_if_served
 
@@ -31,7 +32,7 @@ def pipeline(
 
 
 class TextGenerationPipeline(transformers.TextGenerationPipeline):
-    """Stock's `forward` runs twice for an input: as far as `generate()` to queue it, then with its outputs."""
+    """Stock's `forward` runs twice for an input: once to prepare its call, and once to package that call's outputs."""
 
     def get_iterator(
         self,
@@ -43,7 +44,7 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
         postprocess_params: dict[str, Any],
     ) -> Any:
         params = preprocess_params, forward_params, postprocess_params
-        if not hasattr(self.model, "engine") or any(forward_params.get(name) for name in _LOCKSTEP_ARGUMENTS):
+        if not _can_defer(self.model) or any(forward_params.get(name) for name in _LOCKSTEP_ARGUMENTS):
             return super().get_iterator(inputs, num_workers, batch_size, *params)
         if isinstance(inputs, Sized):
             return _SizedResults(self, inputs, params)
@@ -52,54 +53,72 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
     def _results(
         self, inputs: Iterable[Any], preprocess: dict[str, Any], forward: dict[str, Any], postprocess: dict[str, Any]
     ) -> Generator[Any, None, None]:
-        state, window = Deferral(), 2 * self.model.engine.config.max_sequences
-        pending: deque[tuple[Any, Any]] = deque()
-        queue = self._queue(inputs, state, preprocess, forward)
+        window = 2 * self.model.engine.config.max_sequences
+        pending: deque[tuple[Any, Any, ExitStack]] = deque()
         try:
-            with closing(queue):
+            with closing(self._prepared(inputs, preprocess, forward)) as prepared:
                 while True:
-                    # What did not go to the engine is done already, and reading on would only hold it back.
+                    # An input that did not go to the engine is done already, and reading on would only hold it back.
                     while len(pending) < window and (not pending or isinstance(pending[0][1], PaddedCall)):
-                        if (entry := next(queue, None)) is None:
+                        if (entry := next(prepared, None)) is None:
                             break
-                        pending.append(entry)
+                        pending.append((*entry, submission := ExitStack()))
+                        if isinstance(entry[1], PaddedCall):
+                            submission.enter_context(entry[1].submitted())
                     if not pending:
                         return
-                    model_inputs, outcome = pending[0]
+                    model_inputs, outcome, submission = pending[0]
                     if isinstance(outcome, Exception):
                         raise outcome
                     if isinstance(outcome, PaddedCall):
                         outcome.refresh()
-                        outcome = self._forward_under(Deferral(outputs=outcome.wait()), model_inputs, forward)
+                        outcome = self._package(model_inputs, outcome.wait(), forward)
+                    submission.close()
                     pending.popleft()
                     yield self.postprocess(outcome, **postprocess)
         finally:
-            for _, outcome in pending:
-                if isinstance(outcome, PaddedCall):
-                    outcome.abort()
+            for *_, submission in pending:
+                submission.close()
 
-    def _queue(
-        self, inputs: Iterable[Any], state: Deferral, preprocess: dict[str, Any], forward: dict[str, Any]
+    def _prepared(
+        self, inputs: Iterable[Any], preprocess: dict[str, Any], forward: dict[str, Any]
     ) -> Generator[tuple[Any, Any], None, None]:
-        """Each input with its running call, its finished outputs, or the error to raise when its turn comes."""
+        """Each input with its call, its finished outputs, or the error to raise when its turn comes."""
+        state = Deferral()
         try:
             for item in inputs:
-                model_inputs = self.preprocess(item, **preprocess)
+                model_inputs, state.call = self.preprocess(item, **preprocess), None
+                token = deferral.set(state)
                 try:
-                    outcome = self._forward_under(state, model_inputs, forward)
-                except Deferred as deferred:
-                    outcome = deferred.padded_call
-                    outcome.start()
-                yield model_inputs, outcome
+                    outputs = self.forward(copy(model_inputs), **forward)
+                finally:
+                    deferral.reset(token)
+                yield model_inputs, state.call or outputs
         except Exception as error:
             yield None, error
 
-    def _forward_under(self, state: Deferral, model_inputs: Any, forward: dict[str, Any]) -> Any:
-        token = deferral.set(state)
-        try:
-            return self.forward(copy(model_inputs), **forward)
-        finally:
-            deferral.reset(token)
+    def _package(self, model_inputs: Any, outputs: Any, forward: dict[str, Any]) -> Any:
+        pipe = copy(self)
+        pipe.model = _Answered(self.model, outputs)
+        return pipe.forward(copy(model_inputs), **forward)
+
+
+class _Answered:
+    """Stands in for a model whose `generate()` has already run."""
+
+    def __init__(self, model: Any, outputs: Any) -> None:
+        self._model = model
+        self.generate = lambda *_, **__: outputs
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+
+def _can_defer(model: Any) -> bool:
+    """A subclass's own `generate()` must see the real outputs, so its calls run one at a time."""
+    return (
+        hasattr(model, "engine") and stock_class(model.engine.model).generate is transformers.GenerationMixin.generate
+    )
 
 
 class _SizedResults:

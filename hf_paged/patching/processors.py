@@ -1,15 +1,15 @@
 """Stock's logits processors, split into those that the engine batches and those that it calls."""
 
 from copy import copy
-from functools import cached_property
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
-from hf_paged.decoding.choice import Warp
-from hf_paged.decoding.decoder import Process, Prompt, Shaping
+from hf_paged.decoding.sampling_params import Process
+from hf_paged.decoding.strategy import Prompt
+from hf_paged.lazy import lazy_property
 from hf_paged.patching.batch_view import BatchView
 
 _WARPERS = (
@@ -39,26 +39,32 @@ class Processing:
         self.prepared = prepared
         self.called = list(prepared)
 
-    def for_job(self, view: BatchView) -> Process | None:
-        return _JobProcessors(self, view) if self.called else None
+    def for_request(self, view: BatchView) -> Process | None:
+        return _RequestProcessors(self, view) if self.called else None
 
-    def lower(self, width: int, eos_ids: list[int]) -> Shaping:
-        """Take from the end of `called` all that the batched code does as well, for prompts padded to `width`."""
-        called, config, warp = self.called, self.config, {}
+    def lower(self, width: int, eos_ids: list[int]) -> dict[str, Any]:
+        """Take off the end of `called` the processors that the engine can apply to all rows at once, and return them
+        as fields of `SamplingParams`. The prompts are padded to `width`."""
+        called, config, fields = self.called, self.config, {}
         batched: tuple[type, ...] = _MIN_LENGTHS
         if config.num_beams == 1:
             batched += (transformers.RepetitionPenaltyLogitsProcessor,)
             for kind, name in reversed(_WARPERS):
                 if called and type(called[-1]) is kind and not self.prepared.is_callers(called[-1]):
-                    warp[name] = getattr(called.pop(), name)
+                    fields[name] = getattr(called.pop(), name)
         if any(type(processor) not in batched or self.prepared.is_callers(processor) for processor in called):
-            return Shaping(warp=Warp(**warp))
+            return fields
         called.clear()
         min_new_tokens = max((config.min_length or 0) - width, config.min_new_tokens or 0)
-        return Shaping(config.repetition_penalty or 1.0, min_new_tokens, tuple(eos_ids), Warp(**warp))
+        penalty = config.repetition_penalty or 1.0
+        return fields | {
+            "repetition_penalty": penalty,
+            "min_new_tokens": min_new_tokens,
+            "banned_until_min": tuple(eos_ids),
+        }
 
 
-class _JobProcessors:
+class _RequestProcessors:
     """The caller's code sees the padded rows, as in stock. A built-in sees each prompt as if it had come alone."""
 
     def __init__(self, processing: Processing, view: BatchView) -> None:
@@ -87,7 +93,7 @@ class _JobProcessors:
 
         return type(constraint)(allowed, 1)
 
-    @cached_property
+    @lazy_property
     def _rebuilt(self) -> list[dict[type, Any]]:
         return [self._rebuild(prompt) for prompt in self._view.prompts]
 

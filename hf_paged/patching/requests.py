@@ -8,11 +8,12 @@ import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
 from transformers.generation.configuration_utils import GenerationMode
 
-from hf_paged.decoding.decoder import Prompt
-from hf_paged.engine.job import Call, Job
+from hf_paged.decoding.strategy import Prompt
 from hf_paged.engine.request import DetailedRequest, Request
+from hf_paged.engine.request_state import RequestState
+from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.patching.batch_view import BatchView
-from hf_paged.patching.recipe import Recipe
+from hf_paged.patching.request_builder import RequestBuilder
 
 _MODES = (
     GenerationMode.GREEDY_SEARCH,
@@ -29,15 +30,15 @@ _COUNTS = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "max_
 class RequestTranslator:
     """Serves the requests of one call, which share the work that does not depend on them."""
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
-        self._model = call.model.family.model
+    def __init__(self, snapshot: ModelSnapshot) -> None:
+        self._snapshot = snapshot
+        self._model = snapshot.model.module
         self._defaults, _ = self._model._prepare_generation_config(None)
         self._defaults.return_dict_in_generate = False
         self._stop_strings: dict[tuple[int, tuple[str, ...]], Any] = {}
 
-    def __call__(self, request: Request) -> Job:
-        model, device = self._model, self._call.model.device
+    def __call__(self, request: Request) -> RequestState:
+        model, device = self._model, self._snapshot.model.device
         prompt = Prompt(_token_ids(request.prompt))
         input_ids = torch.tensor([prompt.token_ids], dtype=torch.long, device=device)
         config = self._config(request.fields, input_ids)
@@ -55,9 +56,11 @@ class RequestTranslator:
             device=device,
         )
         details = request.details if isinstance(request, DetailedRequest) else None
-        recipe = Recipe(self._call, config, processors, self._criteria(config, request.tokenizer), len(prompt), details)
-        seed = recipe.draw_seed() if request.seed is None else index(request.seed)
-        return recipe.job(BatchView([prompt], input_ids), seed, pad_id=0, logprobs=request.logprobs)
+        builder = RequestBuilder(
+            self._snapshot, config, processors, self._criteria(config, request.tokenizer), len(prompt), details
+        )
+        seed = builder.draw_seed() if request.seed is None else index(request.seed)
+        return builder.build(BatchView([prompt], input_ids), seed, pad_id=0, logprobs=request.logprobs)
 
     def _config(self, fields: dict[str, Any], input_ids: torch.Tensor) -> Any:
         model, config = self._model, copy(self._defaults)

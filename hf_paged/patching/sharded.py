@@ -10,14 +10,15 @@ import transformers
 from torch import nn
 from transformers.utils import cached_file
 
+from hf_paged.distributed.checkpoint import Checkpoint, find_files
+from hf_paged.distributed.launch import choose_device, is_launched, join_tp_group, start_ranks
+from hf_paged.distributed.partition import Split
+from hf_paged.distributed.plans import split_modules, widths_of
+from hf_paged.distributed.shard import GatheredHead, Shard, SummedEmbedding, SummedLinear
+from hf_paged.distributed.tp_group import TPGroup
 from hf_paged.models import family_of
-from hf_paged.models.family import Family
-from hf_paged.models.subclassing import add_mixin
-from hf_paged.parallel.checkpoint import Checkpoint, find_files
-from hf_paged.parallel.launch import choose_device, is_launched, join_team, start_ranks
-from hf_paged.parallel.partition import Split
-from hf_paged.parallel.shard import GatheredHead, Shard, SummedEmbedding, SummedLinear
-from hf_paged.parallel.team import Team
+from hf_paged.models.fused.family import Family
+from hf_paged.models.mixins import add_mixin
 from hf_paged.patching.generation import PagedGeneration
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -59,21 +60,21 @@ class ShardLoader:
             raise ValueError(f"with tp_size each rank takes one device; leave out device_map={device_map!r}")
         self._device = choose_device(tp_size, wants_cpu=str(device_map) == "cpu")
 
-    def join(self) -> Team:
+    def join(self) -> TPGroup:
         if not is_launched(self._tp_size):
             self._build(self._read_config(), torch.float32)  # Or we might advise a launch that cannot work either.
             start_ranks(self._tp_size)
-        return join_team(self._device)
+        return join_tp_group(self._device)
 
-    def load(self, team: Team) -> Any:
+    def load(self, tp_group: TPGroup) -> Any:
         config = self._read_config()
         self._build(config, torch.float32)
         locate = partial(cached_file, self._name, _raise_exceptions_for_missing_entries=False, **self._hub)
         checkpoint = Checkpoint(find_files(locate, *self._files))
         family = self._build(config, self._choose_dtype(config, checkpoint))
-        model, shard = family.model, Shard(team, family.widths)
+        model, shard = family.model, Shard(tp_group, widths_of(family))
         _fill(family, shard, checkpoint)
-        for module, split in family.split_modules.items():
+        for module, split in split_modules(family).items():
             _adapt(module, split, shard)
         model._paged_shard = shard
         add_mixin(model, ShardedGeneration)
@@ -82,7 +83,7 @@ class ShardLoader:
         else:
             with suppress(OSError):  # It has none, and keeps what it took from its config.
                 model.generation_config = transformers.GenerationConfig.from_pretrained(self._name, **self._hub)
-        return model.to(team.device).eval()
+        return model.to(tp_group.device).eval()
 
     def _read_config(self) -> Any:
         if isinstance(self._config, transformers.PreTrainedConfig):
@@ -119,7 +120,7 @@ class ShardLoader:
             raise ValueError(f"hf_paged cannot shard {type(model).__name__}; use tp_size=1")
         if obstacle := family.unsupported():
             raise ValueError(f"this model cannot be sharded, since {obstacle}; use tp_size=1")
-        if self._tp_size > (most := family.widths.max_ranks):
+        if self._tp_size > (most := widths_of(family).max_ranks):
             raise ValueError(
                 f"tp_size={self._tp_size} is too many for a model with {family.num_heads} attention heads; use at most "
                 f"tp_size={most}, started with `torchrun --standalone --nproc-per-node {most} SCRIPT.py`"
@@ -128,7 +129,7 @@ class ShardLoader:
 
 
 def _fill(family: Family, shard: Shard, checkpoint: Checkpoint) -> None:
-    model, splits = family.model, family.split_modules
+    model, splits = family.model, split_modules(family)
     is_tied = model.config.tie_word_embeddings
     places = [
         (f"{path}.{kind}", module, kind, empty)
@@ -151,10 +152,10 @@ def _fill(family: Family, shard: Shard, checkpoint: Checkpoint) -> None:
         index = shard.partition.index(splits[module]) if module in splits else (slice(None),)
         if len(index) > empty.dim():  # The bias of a layer whose results are summed.
             index = (slice(None),)
-            if shard.team.rank:
+            if shard.tp_group.rank:
                 setattr(module, kind, None)
                 continue
-        part = checkpoint.read(stored, index, empty.dtype, shard.team.device)
+        part = checkpoint.read(stored, index, empty.dtype, shard.tp_group.device)
         setattr(module, kind, nn.Parameter(part, requires_grad=False))
         if is_tied and module is model.lm_head and torch.equal(part, family.embedding.weight):
             module.weight = family.embedding.weight

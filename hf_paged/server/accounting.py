@@ -1,10 +1,10 @@
 """What one request took, for its headers, the log and the metrics."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 from time import perf_counter
 from typing import NamedTuple
 
+from hf_paged.lazy import lazy_property
 from hf_paged.server.generation import Generation
 
 
@@ -33,7 +33,7 @@ class Account:
     def num_new_tokens(self) -> int:
         return sum(len(output.pieces) for generation in self.generations for output in generation.outputs)
 
-    @cached_property
+    @lazy_property
     def durations(self) -> Durations:
         """The clock stops when this is first read."""
         now = perf_counter()

@@ -6,8 +6,8 @@ from contextlib import aclosing
 from time import perf_counter
 from typing import cast
 
-from hf_paged.engine.engine import BadRequest, Engine
-from hf_paged.engine.request import DetailedRequest, DetailedToken
+from hf_paged.engine.engine import Engine
+from hf_paged.engine.request import BadRequest, DetailedRequest, DetailedToken
 from hf_paged.server.errors import invalid
 from hf_paged.server.options import Options
 from hf_paged.server.stops import StopScanner

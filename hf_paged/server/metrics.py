@@ -56,10 +56,11 @@ class Metrics:
 
     def collect(self) -> Iterator[Metric]:
         """Read from the engine at each scrape, so its steps pay nothing."""
-        stats, (running, waiting, max_tokens) = self._model.engine.stats(), self._model.occupancy()
+        stats = self._model.engine.stats()
+        max_tokens = stats.blocks_wanted * self._model.engine.config.block_size
         for name, meaning, value in (
-            ("tgi_queue_size", "Requests that wait for room", waiting),
-            ("tgi_batch_current_size", "Requests that are running", running),
+            ("tgi_queue_size", "Requests that wait for room", stats.waiting),
+            ("tgi_batch_current_size", "Requests that are running", stats.running),
             ("tgi_batch_current_max_tokens", "Tokens that all requests could come to hold", max_tokens),
             ("tgi_batch_max_total_tokens", "Tokens that the cache can hold", self._model.cache_tokens),
             ("hf_paged_cache_blocks", "Blocks that the cache can hold", stats.blocks_total),

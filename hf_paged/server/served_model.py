@@ -2,21 +2,18 @@
 
 from typing import Any
 
-from hf_paged.engine.config import PagedConfig
+from hf_paged.config import PagedConfig
 from hf_paged.engine.engine import Engine
-from hf_paged.engine.loop import Loop
-from hf_paged.models import family_of
 from hf_paged.patching.patch import patch
 from hf_paged.server.config import ServerConfig
 
 
 class ServedModel:
     def __init__(self, model: Any, config: ServerConfig, tokenizer_eos_id: int | None) -> None:
-        if not hasattr(model, "_paged_loop"):
+        if not hasattr(model, "engine"):
             patch(model, PagedConfig(frozen_weights=True))
         self.engine: Engine = model.engine
-        self._loop: Loop = model._paged_loop
-        self._model = model = self.engine._model  # Without any wrapper.
+        model = self.engine.model  # Without any wrapper.
         self.engine.generate([])  # Sizes the cache, or raises now what every request would raise.
 
         self.name: str = config.model_id or model.name_or_path or type(model).__name__
@@ -35,30 +32,18 @@ class ServedModel:
             )
 
     @property
-    def is_alive(self) -> bool:
-        return self._loop.fatal_error is None and vars(self._model).get("_paged_loop") is self._loop
-
-    @property
     def cache_tokens(self) -> int:
-        return self._loop.num_blocks * self.engine.config.block_size
+        return self.engine.stats().blocks_total * self.engine.config.block_size
 
     def room_for_new_tokens(self, prompt_length: int, width: int) -> int:
         """The most that each of `width` continuations of a prompt may have."""
         block_size = self.engine.config.block_size
         shared_blocks, rest = divmod(prompt_length, block_size)
-        own_blocks = (self._loop.num_blocks - shared_blocks) // width
+        own_blocks = (self.engine.stats().blocks_total - shared_blocks) // width
         return max(1, min(self.max_total_tokens - prompt_length, own_blocks * block_size - rest))
 
-    def occupancy(self) -> tuple[int, int, int]:
-        """The requests that are running, those that wait, and the most tokens that they could come to hold."""
-        if (batch := self._loop.batch) is None:
-            return 0, 0, 0
-        scheduler = batch.scheduler
-        return len(scheduler.running), len(scheduler.waiting), batch._max_blocks * scheduler.limits.block_size
-
     def _max_total_tokens(self, asked: int | None) -> int:
-        family = family_of(self._model)
-        assert family
+        family = self.engine.snapshot().model.family
         hard_limits = {
             "that the cache holds": self.cache_tokens,
             "that the model has positions for": family.max_positions,
@@ -66,7 +51,7 @@ class ServedModel:
         }
         limit, cause = min((limit, cause) for cause, limit in hard_limits.items() if limit)
         if asked is None:
-            return int(min(limit, self._model.config.max_position_embeddings))
+            return int(min(limit, self.engine.model.config.max_position_embeddings))
         if asked > limit:
             raise ValueError(f"max_total_tokens ({asked}) is more than the {limit} tokens {cause}; lower it")
         return asked

@@ -77,7 +77,7 @@ class Service:
 
     async def prepare(self, account: Account, prompts: Sequence[str | list[int]], options: Options) -> list[Generation]:
         """Check every prompt. None of them runs yet."""
-        if not self.model.is_alive:
+        if not self.model.engine.is_healthy:
             raise ApiError(424, "generation", "Request failed during generation: the engine is down; restart it")
         check_at_most("stop", len(options.stop), self.config.max_stop_sequences, "--max-stop-sequences")
         if options.grammar and self.config.disable_grammar_support:

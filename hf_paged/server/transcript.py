@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hf_paged.decoding.decoder import FinishReason
+from hf_paged.decoding.sampling_params import FinishReason
 from hf_paged.engine.request import DetailedToken
 from hf_paged.server.stops import StopScanner
 

@@ -1,6 +1,5 @@
 """From a prompt and its options to a request for the engine."""
 
-from functools import cached_property
 from secrets import randbits
 from typing import Any
 
@@ -8,6 +7,7 @@ from llguidance import LLMatcher
 from transformers import RepetitionPenaltyLogitsProcessor, WatermarkLogitsProcessor
 
 from hf_paged.engine.request import DetailedRequest, Details
+from hf_paged.lazy import lazy_property
 from hf_paged.server.config import ServerConfig
 from hf_paged.server.errors import check_at_most, invalid
 from hf_paged.server.grammar.masking import GrammarMask
@@ -116,7 +116,7 @@ class Translator:
             processors.append(GrammarMask(matcher, options.num_distinct, self._model.eos_ids))
         return processors
 
-    @cached_property
+    @lazy_property
     def _watermark(self) -> Any:
         """One serves all requests: it reseeds itself for each row, and steps run one at a time."""
         model, config = self._model, self._config

@@ -3,7 +3,7 @@ import pytest
 from hf_paged.bench.serving.cost_model import CostModel
 from hf_paged.bench.serving.hardware import TABLE_1, Hardware
 from hf_paged.bench.serving.model_configs import CONFIGS, ModelShape
-from hf_paged.engine.plan import Chunk, Plan
+from hf_paged.scheduling.output import Chunk, SchedulerOutput
 from tests.tiny import stock_model
 
 OPT_13B = ModelShape.of(CONFIGS["opt-13b"])
@@ -12,7 +12,7 @@ LAYER_WEIGHTS, HEAD_WEIGHTS, TOKEN_BYTES = 40 * 12 * 5120**2, 50272 * 5120, 800 
 
 def seconds(spans, num_devices=1, **fields):
     chunks = [Chunk(None, None, start, end, [], 1) for start, end in spans]
-    plan = Plan(chunks=chunks, num_tokens=sum(end - start for start, end in spans), **fields)
+    plan = SchedulerOutput(chunks=chunks, num_tokens=sum(end - start for start, end in spans), **fields)
     return CostModel(OPT_13B, Hardware(num_devices), 16).seconds(plan)
 
 

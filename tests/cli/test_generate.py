@@ -232,13 +232,13 @@ def test_rows_are_on_disk_when_the_interrupt_comes(generate, tmp_path, monkeypat
 
 
 def test_a_row_that_fails_while_it_runs_is_named(generate, monkeypatch):
-    outcomes = engine.Engine._outcomes
+    outcomes = engine.Engine.as_completed
 
-    def fail_the_second(self, requests):
-        yield from outcomes(self, requests[:1])
-        yield RuntimeError("no luck")
+    def fail_the_second(self, requests, **options):
+        yield from outcomes(self, requests[:1], **options)
+        yield 1, RuntimeError("no luck")
 
-    monkeypatch.setattr(engine.Engine, "_outcomes", fail_the_second)
+    monkeypatch.setattr(engine.Engine, "as_completed", fail_the_second)
     answers, err = generate("a", "b", status=2)
     assert [answer["prompt"] for answer in answers] == ["a"]
     assert "prompt 2: generation failed (RuntimeError: no luck)" in err

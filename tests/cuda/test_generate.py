@@ -58,7 +58,7 @@ def test_kernels_that_fail_it_give_way_to_the_reference(monkeypatch, fault):
 def test_graphs_are_replayed_over_a_new_pool_and_a_longer_context():
     stock, paged = (model.cuda() for model in model_pair())
     assert_matches_stock(stock, paged, random_prompts(10, 9, 8), max_new_tokens=5, min_new_tokens=5)
-    graphs = paged._paged_loop.runner.graphs
+    graphs = paged._paged_client.snapshots.runner.graphs
     replays = dict(graphs._replays)
     assert_matches_stock(stock, paged, random_prompts(2000, 3, 70), max_new_tokens=5, min_new_tokens=5)
     assert replays

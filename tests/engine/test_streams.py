@@ -7,8 +7,8 @@ import torch
 
 import hf_paged
 from hf_paged import Request
-from tests.generate.tokenizers import word_tokenizer
 from tests.tiny import left_padded, model_pair, random_prompts, stock_rows, token_ids, until_eos
+from tests.word_tokenizer import word_tokenizer
 
 PROMPTS = random_prompts(8, 21, 13, 5)
 LONG = {"max_new_tokens": 20, "min_new_tokens": 20}
@@ -78,8 +78,8 @@ def test_closing_or_dropping_a_stream_frees_its_blocks():
 
 def test_threads_share_one_batch():
     stock, paged = model_pair()
-    submitted, submit = threading.Barrier(len(PROMPTS)), paged._paged_loop.submit
-    paged._paged_loop.submit = lambda *arguments: (submit(*arguments), submitted.wait())
+    submitted, submit = threading.Barrier(len(PROMPTS)), paged._paged_client.submit
+    paged._paged_client.submit = lambda *arguments: (submit(*arguments), submitted.wait())
     with ThreadPoolExecutor(len(PROMPTS)) as pool:
         rows = pool.map(lambda p: paged.generate(**left_padded([p]), **LONG)[0, len(p) :].tolist(), PROMPTS)
         assert list(map(until_eos, rows)) == [stock_rows(stock, prompt, **LONG)[0] for prompt in PROMPTS]
@@ -161,5 +161,23 @@ def test_a_device_that_stays_broken_marks_the_engine_dead():
     for is_lasting in (False, True):
         with pytest.raises(RuntimeError, match="device lost"):
             paged.engine.generate([Request([5])])
-        assert (paged._paged_loop.fatal_error is not None) == is_lasting
-        paged._paged_loop.runner.wait_for_devices = fail
+        assert paged.engine.is_healthy != is_lasting
+        paged._paged_client.snapshots.runner.wait_for_devices = fail
+
+
+def test_results_come_as_they_complete_or_in_order():
+    stock, paged = model_pair(max_sequences=3)
+    lengths = [9, 2, 5, 1]
+    requests = [Request(prompt, max_new_tokens=n, min_new_tokens=n) for prompt, n in zip(PROMPTS, lengths, strict=True)]
+    outcomes = paged.engine.as_completed(requests)
+    index, result = next(outcomes)
+    assert (index, token_ids([result])) == (1, stock_rows(stock, PROMPTS[1], max_new_tokens=2, min_new_tokens=2))
+    stats = paged.engine.stats()
+    assert (stats.steps, stats.running, stats.waiting) == (2, 2, 1)
+    assert [index for index, _ in outcomes] == [3, 2, 0]
+    assert [index for index, _ in paged.engine.as_completed(requests, in_order=True)] == [0, 1, 2, 3]
+
+
+def test_an_engine_keeps_its_model_alive():
+    engine = model_pair()[1].engine
+    assert len(token_ids(engine.generate([Request(PROMPTS[0], **LONG)]))[0]) == 20

@@ -53,7 +53,7 @@ def make_batch(spans, block_size, device="cpu"):
     table_starts = [0, *itertools.accumulate(map(len, tables))][:-1]
     columns = slots, [0, *itertools.accumulate(counts)], context_lens, table_starts, list(itertools.chain(*tables))
     tensors = (torch.tensor(column, dtype=torch.int32, device=device) for column in columns)
-    return AttentionBatch(*tensors, max_query_len=max(counts), max_context_len=max(context_lens))
+    return AttentionBatch(*tensors, max_query_len=max(counts))
 
 
 class PagedCase:

@@ -41,8 +41,8 @@ def hang_up(server, *connections):
 
 def step_until(server, gate, running, waiting):
     """Returns with the engine held at the start of a step."""
-    loop = server.model._paged_loop
-    wait_until(lambda: gate.is_waiting and len(loop.batch.jobs) + len(loop._arrivals) == running + waiting)
+    client = server.model._paged_client
+    wait_until(lambda: gate.is_waiting and len(client._unfinished()) == running + waiting)
     for _ in range(3):
         wait_until(lambda: gate.is_waiting)
         metrics = server.metrics()
@@ -181,7 +181,7 @@ def test_a_failure_in_a_stream_is_an_event(server, path):
 
 
 def test_a_dead_engine_is_unhealthy(server, monkeypatch):
-    monkeypatch.setattr(server.model._paged_loop, "fatal_error", RuntimeError("rank 1 has exited"))
+    monkeypatch.setattr(server.model._paged_client, "fatal_error", RuntimeError("rank 1 has exited"))
     response = server.get("/health")
     assert (response.status_code, response.json()) == (503, {"error": "unhealthy", "error_type": "healthcheck"})
     assert server.post("/generate", json=LONG).status_code == 424

@@ -11,7 +11,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from hf_paged.bench.serving.hardware import Hardware
-from hf_paged.engine.config import PagedConfig
+from hf_paged.config import PagedConfig
 from hf_paged.engine.request import Request
 from hf_paged.ops.interface import AttentionBatch, KVBlocks, Linear, Ops
 from hf_paged.ops.selection import select_ops
@@ -48,7 +48,7 @@ class Microbenchmarks:
         tables = torch.randperm(num_blocks, generator=torch.Generator().manual_seed(0)).to(device, torch.int32)
         slots = tables[table_len - 1 :: table_len] * block_size + block_size - 1
         context_lens = torch.full_like(slots, context_len)
-        batch = AttentionBatch(slots, rows, context_lens, rows[:-1] * table_len, tables, 1, context_len)
+        batch = AttentionBatch(slots, rows, context_lens, rows[:-1] * table_len, tables, 1)
         query = self._ones(num_sequences, _HEADS, _HEAD_DIM)
         blocks = KVBlocks([layer.fill_(1)])
         return self._seconds(lambda: ops.attention(query, blocks, 0, batch, 1 / math.sqrt(_HEAD_DIM)))

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from hf_paged.bench.serving.buddy import BuddyAllocator, next_power_of_two
 from hf_paged.bench.serving.errors import SetupError
 from hf_paged.bench.serving.server import Usage, WatchedScheduler
-from hf_paged.cache.sequence import Sequence
-from hf_paged.engine.plan import Chunk, Group, Limits, Plan
+from hf_paged.scheduling.output import Chunk, Limits, SchedulerOutput
+from hf_paged.scheduling.sequence import Sequence, SequenceGroup
 
 Reservation = Callable[[int, int], int]  # From a prompt's and an output's length to the tokens to reserve.
 
@@ -24,12 +24,12 @@ class OrcaScheduler(WatchedScheduler):
         super().__init__(limits)
         self.arena = BuddyAllocator(limits.num_blocks)
         self._reservation = reservation
-        self._slab_blocks: dict[Group, int] = {}  # Of those that wait.
-        self._slabs: dict[Group, list[range]] = {}  # Of those that run.
+        self._slab_blocks: dict[SequenceGroup, int] = {}  # Of those that wait.
+        self._slabs: dict[SequenceGroup, list[range]] = {}  # Of those that run.
         self._num_slabs = 0
         self._copies: list[int] = []
 
-    def announce(self, group: Group, output_len: int) -> None:
+    def announce(self, group: SequenceGroup, output_len: int) -> None:
         limits = self.limits
         num_blocks = -(-self._reservation(len(group.sequences[0].tokens), output_len) // limits.block_size)
         if (slab := next_power_of_two(num_blocks)) * group.width > limits.num_blocks:
@@ -39,15 +39,15 @@ class OrcaScheduler(WatchedScheduler):
             )
         self._slab_blocks[group] = num_blocks
 
-    def remove(self, group: Group) -> None:
+    def remove(self, group: SequenceGroup) -> None:
         del self.running[group]
         self._free_slabs(group)
 
-    def branch(self, group: Group, continuations: list[tuple[int, int]]) -> None:
+    def branch(self, group: SequenceGroup, continuations: list[tuple[int, "array[int]"]]) -> None:
         """A parent's first child goes on in its slab. Any other copies all of it into a slab that has come free."""
         parents = group.sequences
         if group.width == 1:
-            parents[0].tokens.append(continuations[0][1])
+            parents[0].tokens = continuations[0][1]
             return
         taken = {parents[parent].blocks[0] for parent, _ in continuations}
         spare = [slab for slab in self._slabs[group] if slab.start not in taken]
@@ -56,23 +56,23 @@ class OrcaScheduler(WatchedScheduler):
             childless.pop(parent) if parent in childless else self._copy(parents[parent], spare.pop())
             for parent, _ in continuations
         ]
-        for child, (_, token) in zip(group.sequences, continuations, strict=True):
-            child.tokens.append(token)
+        for child, (_, tokens) in zip(group.sequences, continuations, strict=True):
+            child.tokens = tokens
 
-    def schedule(self) -> Plan:
+    def schedule(self) -> SchedulerOutput[SequenceGroup]:
         self._admit()
-        plan = Plan(copies=self._copies, choosing=list(self.running))
-        self._copies, chunks, num_tokens, filled = [], plan.chunks, 0, 0
-        for group in plan.choosing:
+        output = SchedulerOutput(copies=self._copies, choosing=list(self.running))
+        self._copies, chunks, num_tokens, filled = [], output.chunks, 0, 0
+        for group in output.choosing:
             for sequence in group.sequences:
                 start, end = sequence.num_computed, len(sequence.tokens)
                 chunks.append(Chunk(group, sequence, start, end, _NO_DRAFT, 1))
                 sequence.num_computed = end
                 num_tokens += end - start
                 filled += end
-        plan.num_tokens, allocated = num_tokens, self.arena.num_used * self.limits.block_size
+        output.num_tokens, allocated = num_tokens, self.arena.num_used * self.limits.block_size
         self.usage = Usage(len(self.running), filled, allocated, allocated)
-        return plan
+        return output
 
     def _admit(self) -> None:
         while self.waiting:
@@ -94,7 +94,7 @@ class OrcaScheduler(WatchedScheduler):
             self._copies += parent.blocks[index], slab[index]
         return child
 
-    def _free_slabs(self, group: Group) -> None:
+    def _free_slabs(self, group: SequenceGroup) -> None:
         self._num_slabs -= group.width
         for slab in self._slabs.pop(group):
             self.arena.free(slab)
@@ -106,7 +106,7 @@ class StaticScheduler(OrcaScheduler):
     It computes no padding, which is kinder than the original.
     """
 
-    def remove(self, group: Group) -> None:
+    def remove(self, group: SequenceGroup) -> None:
         del self.running[group]
         if not self.running:
             for member in list(self._slabs):

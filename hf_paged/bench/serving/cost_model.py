@@ -2,7 +2,7 @@
 
 from hf_paged.bench.serving.hardware import Hardware
 from hf_paged.bench.serving.model_configs import ModelShape
-from hf_paged.engine.plan import Plan
+from hf_paged.scheduling.output import SchedulerOutput
 
 # NCCL's own estimate for a small ring all-reduce over NVLink.
 _ALL_REDUCE_SECONDS = 6.6e-6
@@ -34,17 +34,17 @@ class CostModel:
         """The shortest step that there is."""
         return self._forward_seconds(1, 1, 1, 1)
 
-    def seconds(self, plan: Plan) -> float:
+    def seconds(self, output: SchedulerOutput) -> float:
         context = pairs = rows = 0
-        for _, _, start, end, _, num_logits in plan.chunks:
+        for _, _, start, end, _, num_logits in output.chunks:
             context += end
             pairs += end if end - start == 1 else (end - start) * (start + end + 1) // 2
             rows += num_logits
-        seconds = self._forward_seconds(plan.num_tokens, rows, context, pairs) if context else 0.0
-        if plan.swap_outs or plan.swap_ins:
-            swapped = sum(len(out[1]) for out in plan.swap_outs) + sum(len(back[2]) for back in plan.swap_ins)
+        seconds = self._forward_seconds(output.num_tokens, rows, context, pairs) if context else 0.0
+        if output.swap_outs or output.swap_ins:
+            swapped = sum(len(out[1]) for out in output.swap_outs) + sum(len(back[2]) for back in output.swap_ins)
             seconds += swapped * self._swap_per_block
-        return seconds + len(plan.copies) // 2 * self._copy_per_block
+        return seconds + len(output.copies) // 2 * self._copy_per_block
 
     def _forward_seconds(self, tokens: int, rows: int, context: int, pairs: int) -> float:
         """`context` counts the tokens whose keys and values are read, and `pairs` each query with each of its keys."""

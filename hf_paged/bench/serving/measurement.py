@@ -1,5 +1,7 @@
-"""Real steps, timed: the engine's batch, runner and decoders under any of the schedulers."""
+"""Real steps, timed: the engine under any of the schedulers."""
 
+from array import array
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -9,14 +11,16 @@ from transformers import AutoConfig
 from hf_paged.bench.serving.errors import SetupError
 from hf_paged.bench.serving.server import WatchedScheduler
 from hf_paged.bench.serving.workloads import Arrival, Workload
-from hf_paged.cache.sequence import Sequence
-from hf_paged.engine.batch import RunningBatch
-from hf_paged.engine.config import PagedConfig
-from hf_paged.engine.engine import BadRequest
-from hf_paged.engine.job import Job, TooLarge
-from hf_paged.engine.plan import Group
-from hf_paged.engine.request import Request
+from hf_paged.config import PagedConfig
+from hf_paged.engine.core import EngineCore
+from hf_paged.engine.core_client import CoreClient
+from hf_paged.engine.engine import Engine
+from hf_paged.engine.request import BadRequest, Request
+from hf_paged.engine.request_state import RequestState, TooLarge
+from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.patching.patch import AutoModelForCausalLM, patch
+from hf_paged.patching.requests import RequestTranslator
+from hf_paged.scheduling.sequence import Sequence, SequenceGroup
 
 
 def random_model(config: dict[str, Any]) -> Any:
@@ -27,8 +31,23 @@ def random_model(config: dict[str, Any]) -> Any:
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**config), dtype=dtype).eval()
 
 
+class _ScheduledBy(CoreClient):
+    """Runs its batch under the given scheduler, with a cache whose pages have all been touched."""
+
+    def __init__(self, config: PagedConfig, scheduler: WatchedScheduler) -> None:
+        super().__init__(config)
+        self.counters, self._scheduler = scheduler.counters, scheduler
+
+    def _new_core(self, snapshot: ModelSnapshot) -> EngineCore:
+        core = EngineCore(snapshot, self._scheduler)
+        core.runner.cache.grow(self._scheduler.limits.num_blocks)
+        for layer in core.runner.cache.layers:
+            layer.zero_()
+        return core
+
+
 class MeasuredExecutor:
-    """Takes over the model's engine."""
+    """Gives the model an engine of its own for one run."""
 
     def __init__(self, model: Any, scheduler: WatchedScheduler, workload: Workload, seed: int) -> None:
         limits = scheduler.limits
@@ -38,22 +57,16 @@ class MeasuredExecutor:
             prefix_caching=limits.prefix_caching,
             frozen_weights=True,
         )
-        self._engine = patch(model, config).engine
+        # No run should pay for the first call's checks.
+        patch(model, replace(config, frozen_weights=False)).engine.generate([Request([1], max_new_tokens=1)])
+        self._client = _ScheduledBy(config, scheduler)
+        self._engine = Engine(model, self._client, RequestTranslator)
         self._scheduler = scheduler
         self._workload = workload
         self._seed = seed
-        # No run should pay for the first call's checks, or for the first touch of the cache's pages.
-        self._engine.generate([Request([1], max_new_tokens=1)])
-        self._call, _ = self._engine._prepare([])
-        self._call.runner.cache.release()
-        self._batch = RunningBatch(self._call, scheduler.counters)
-        self._batch.scheduler = scheduler
-        self._call.runner.cache.grow(limits.num_blocks)
-        for layer in self._call.runner.cache.layers:
-            layer.zero_()
-        self._progressed: list[Job] = []
+        self._progressed: list[RequestState] = []
 
-    def submit(self, arrival: Arrival) -> Group:
+    def submit(self, arrival: Arrival) -> SequenceGroup:
         width, is_beam_search = self._workload.width, self._workload.is_beam_search
         request = Request(
             arrival.prompt,
@@ -65,25 +78,29 @@ class MeasuredExecutor:
             num_return_sequences=width,
         )
         try:
-            _, (job,) = self._engine._prepare([request])
+            (state,) = self._engine.prepare([request])
         except BadRequest as error:
             if isinstance(error.__cause__, TooLarge):  # The scheduler can say so in this command's terms.
-                self._scheduler.announce(Group([Sequence(arrival.prompt, b"")], width), arrival.output_len)
+                self._scheduler.announce(
+                    SequenceGroup([Sequence(array("i", arrival.prompt), b"")], width), arrival.output_len
+                )
             raise SetupError(f"the engine refuses a request of this workload: {error.reason}") from error
-        job.on_progress = lambda: self._progressed.append(job)
-        self._scheduler.announce(job.group, arrival.output_len)
-        self._batch.add(self._call, job)
-        assert self._batch.scheduler is self._scheduler, "the batch has gone back to the engine's scheduler"
-        return job.group
+        state.on_progress = lambda: self._progressed.append(state)
+        self._scheduler.announce(state, arrival.output_len)
+        self._client.submit([state])
+        self._client.settle()  # So that the scheduler's queue shows it before the next step.
+        return state
 
-    def step(self) -> tuple[float, int, list[Group]]:
-        start = perf_counter()
-        self._batch.step()
+    def step(self) -> tuple[float, int, list[SequenceGroup]]:
+        start, counters, core = perf_counter(), self._scheduler.counters, self._client.core
+        assert core
+        steps = counters.steps
+        self._engine.wait(lambda: counters.steps > steps or core.scheduler is not self._scheduler, [])
         seconds = perf_counter() - start
-        jobs, self._progressed = self._progressed, []
-        if self._batch.has_shrunk:
+        states, self._progressed = self._progressed, []
+        if core.has_shrunk:
             raise SetupError("memory ran out during the run; lower --kv-tokens or take a smaller model")
-        for job in jobs:
-            if job.error:
-                raise job.error
-        return seconds, len(jobs), [job.group for job in jobs if job.is_done]
+        for state in states:
+            if state.error:
+                raise state.error
+        return seconds, len(states), [state for state in states if state.is_done]

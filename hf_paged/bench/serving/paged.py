@@ -2,11 +2,12 @@
 
 from hf_paged.bench.serving.errors import SetupError
 from hf_paged.bench.serving.server import Usage, WatchedScheduler
-from hf_paged.engine.plan import Group, Plan, blocks_needed
+from hf_paged.scheduling.output import SchedulerOutput, blocks_needed
+from hf_paged.scheduling.sequence import SequenceGroup
 
 
 class PagedScheduler(WatchedScheduler):
-    def announce(self, group: Group, output_len: int) -> None:
+    def announce(self, group: SequenceGroup, output_len: int) -> None:
         limits = self.limits
         needed = blocks_needed(len(group.sequences[0].tokens), output_len, group.width, limits.block_size)
         if needed > limits.num_blocks:
@@ -15,8 +16,8 @@ class PagedScheduler(WatchedScheduler):
                 f"{limits.num_blocks * limits.block_size}; give the cache more memory or lower --max-length"
             )
 
-    def schedule(self) -> Plan:
-        plan = super().schedule()
+    def schedule(self) -> SchedulerOutput[SequenceGroup]:
+        output = super().schedule()
         num_blocks = num_computed = 0
         for group in self.running:
             for sequence in group.sequences:
@@ -25,4 +26,4 @@ class PagedScheduler(WatchedScheduler):
         unshared, allocated = num_blocks * self.limits.block_size, self.pool.num_used * self.limits.block_size
         # Once the step's copies are made only full blocks are shared, so every empty slot has been counted once.
         self.usage = Usage(len(self.running), allocated - (unshared - num_computed), allocated, unshared)
-        return plan
+        return output

@@ -9,7 +9,7 @@ from typing import Protocol
 from hf_paged.bench.serving.server import Server, WatchedScheduler
 from hf_paged.bench.serving.systems import make_scheduler
 from hf_paged.bench.serving.workloads import Arrival, Workload
-from hf_paged.engine.plan import Group
+from hf_paged.scheduling.sequence import SequenceGroup
 
 _WARM_UP_SHARE = 0.25  # Of a saturated run. At its start all contexts are short, which flatters paging.
 
@@ -17,10 +17,10 @@ _WARM_UP_SHARE = 0.25  # Of a saturated run. At its start all contexts are short
 class Executor(Protocol):
     """Carries out one scheduler's plans."""
 
-    def submit(self, arrival: Arrival) -> Group:
+    def submit(self, arrival: Arrival) -> SequenceGroup:
         """Announce the request to the scheduler, and add it."""
 
-    def step(self) -> tuple[float, int, list[Group]]:
+    def step(self) -> tuple[float, int, list[SequenceGroup]]:
         """The seconds that it took, how many requests got a token, and those that finished."""
 
 
@@ -62,7 +62,7 @@ def replay(
     warm_up, deadline = (_WARM_UP_SHARE * duration, duration) if rate is None else (0.0, inf)
     door = _Door(arrivals, scheduler, executor)
     totals, clock = _Totals(), 0.0
-    withheld: list[Group] = []
+    withheld: list[SequenceGroup] = []
     latencies: list[float] = []
     while clock < deadline:
         if not scheduler.running and not scheduler.waiting:
@@ -107,7 +107,7 @@ class _Door:
     """Holds back the arrivals that no step could admit yet, so that an overload takes no memory."""
 
     def __init__(self, arrivals: Iterator[Arrival], scheduler: WatchedScheduler, executor: Executor) -> None:
-        self.inside: dict[Group, tuple[float, int]] = {}  # Each one's time of arrival and output length.
+        self.inside: dict[SequenceGroup, tuple[float, int]] = {}  # Each one's time of arrival and output length.
         self._arrivals, self._scheduler, self._executor = arrivals, scheduler, executor
         self._next = next(arrivals)
         self.next_time = self._next.time

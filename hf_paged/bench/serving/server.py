@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from hf_paged.engine.plan import Counters, Group, Limits
-from hf_paged.engine.scheduler import Scheduler
+from hf_paged.scheduling.output import Counters, Limits
+from hf_paged.scheduling.scheduler import Scheduler
+from hf_paged.scheduling.sequence import SequenceGroup
 
 SYSTEMS = ("static", "orca-max", "orca-pow2", "orca-oracle", "paged")
 
@@ -34,7 +35,7 @@ class Usage(NamedTuple):
     unshared: int  # What would be allocated if no sequences shared.
 
 
-class WatchedScheduler(Scheduler, ABC):
+class WatchedScheduler(Scheduler[Any], ABC):
     """A scheduler that can stand in for the engine's, and sets `usage` with each plan."""
 
     def __init__(self, limits: Limits) -> None:
@@ -42,7 +43,7 @@ class WatchedScheduler(Scheduler, ABC):
         self.usage = Usage(0, 0, 0, 0)
 
     @abstractmethod
-    def announce(self, group: Group, output_len: int) -> None:
+    def announce(self, group: SequenceGroup, output_len: int) -> None:
         """Called before `add`, with what no real scheduler knows. Raises `SetupError` if the group can never run."""
 
     @property

@@ -12,8 +12,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from hf_paged.cli.checks.report import Report
     from hf_paged.cli.machine import default_device, describe_device, versions
+    from hf_paged.diagnostics.report import Report
 
     device = default_device()
     print(", ".join(f"{name} {version}" for name, version in versions().items()))

@@ -71,8 +71,7 @@ class _Work:
         self.rows, self._settings = rows[self._file.num_done :], settings[self._file.num_done :]
 
     def answer(self, model: Any) -> int:
-        from hf_paged.engine.engine import BadRequest
-        from hf_paged.engine.request import Request
+        from hf_paged.engine.request import BadRequest, Request
 
         if not self.rows:
             return _report_complete(self._arguments)
@@ -81,7 +80,7 @@ class _Work:
         requests = [Request(ids, tokenizer=tokenizer, **own) for ids, own in zip(prompts, self._settings, strict=True)]
         started = perf_counter()
         try:
-            outcomes = model.engine._outcomes(requests)
+            outcomes = model.engine.as_completed(requests, in_order=True)
         except BadRequest as refusal:
             raise self.rows[refusal.index].error(in_flag_terms(refusal.reason)) from refusal
         except ValueError as error:
@@ -109,7 +108,7 @@ class _Work:
             self._file.writing() as write,
             tqdm(initial=num_done, total=num_done + len(prompts), unit="row", mininterval=interval, smoothing=0) as bar,
         ):
-            for row, prompt, outcome in zip(self.rows, prompts, outcomes, strict=True):
+            for row, prompt, (_, outcome) in zip(self.rows, prompts, outcomes, strict=True):
                 if isinstance(outcome, BaseException):
                     raise row.error(
                         f"generation failed ({type(outcome).__name__}: {outcome}). "

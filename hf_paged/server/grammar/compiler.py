@@ -7,11 +7,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer
 
+from hf_paged.lazy import lazy_property
 from hf_paged.server.errors import invalid
 from hf_paged.server.grammar import trial
 
@@ -68,7 +69,7 @@ class GrammarCompiler:
             raise RuntimeError("the process that checks grammars has ended; its error is in the server's log")
         return str(json.loads(answer))
 
-    @cached_property
+    @lazy_property
     def _guidance_tokenizer(self) -> LLTokenizer:
         return LLTokenizer(*self._tokenizer_arguments())
 

@@ -26,7 +26,7 @@ def status_routes(service: Service) -> APIRouter:
     @router.get("/health", operation_id="health")
     async def health() -> Response:
         """200 while the engine and all its ranks live, and 503 after that."""
-        if not model.is_alive:
+        if not model.engine.is_healthy:
             raise ApiError(503, "healthcheck", "unhealthy")
         return Response()
 

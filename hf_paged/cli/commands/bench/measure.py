@@ -23,7 +23,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     from hf_paged.bench.serving.measurement import MeasuredExecutor, random_model
-    from hf_paged.engine.config import PagedConfig
+    from hf_paged.config import PagedConfig
 
     try:
         config, duration = read_config(arguments.model), arguments.duration or _SECONDS

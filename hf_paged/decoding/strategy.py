@@ -1,0 +1,102 @@
+"""What sampling and beam search have in common. A strategy knows tokens and scores, never blocks."""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from hf_paged.decoding.choice import Candidates, TokenQuery
+from hf_paged.decoding.sampling_params import FinishReason, SamplingParams
+
+# A sequence that goes on: the index of the sequence that it continues, and all its tokens, the new one included.
+Continuation = tuple[int, "array[int]"]
+
+
+class Prompt:
+    """A prompt without its padding. The model reads `embeddings`, of shape `[length, width]`, if there are any.
+
+    `tokens` starts as the prompt, and the first continuation grows it in place. The scheduler's sequence and the
+    output share that one array.
+    """
+
+    def __init__(self, token_ids: Sequence[int], embeddings: Tensor | None = None, index: int = 0) -> None:
+        try:
+            ids = array("i", token_ids)
+        except OverflowError:
+            raise ValueError(f"token id {max(token_ids, key=abs)} is outside the vocabulary of any model") from None
+        self.embeddings = embeddings
+        self.index = index  # Its place in the call, which picks its random streams.
+        self.tokens = ids if embeddings is None else array("i", [0]) * len(embeddings)
+        self._ids, self._num_ids, self._length = ids, len(ids), len(self.tokens)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The ids that the caller gave, which may be none beside embeddings."""
+        return self._ids[: self._num_ids].tolist()
+
+
+@dataclass
+class OutputRow:
+    """One continuation of a prompt."""
+
+    tokens: "array[int]"  # The prompt's, then the new ones.
+    prompt_len: int
+    logprobs: list[float] = field(default_factory=list)  # Meaningful if asked for, sampled or from a beam.
+    finish_reason: FinishReason | None = None
+    score: float | None = None
+    beam_indices: list[int] = field(default_factory=list)
+    top: list[list[tuple[int, float]]] = field(default_factory=list)
+
+    @property
+    def num_new_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_len
+
+    def new_tokens(self, first_step: int = 0) -> list[int]:
+        return self.tokens[self.prompt_len + first_step :].tolist()
+
+
+class DecodingStrategy(ABC):
+    """Continues one prompt, or several in lockstep. Each step calls `query` and then `advance`."""
+
+    def __init__(self, prompts: list[Prompt], params: SamplingParams, rows_per_prompt: int) -> None:
+        self.prompts = prompts
+        self.params = params
+        self.rows_per_prompt = rows_per_prompt
+        self.num_steps = 0
+        # For each row that is still going, the live sequence whose logits it reads. Rows start on their prompt's.
+        self.sources = [index for index in range(len(prompts)) for _ in range(rows_per_prompt)]
+        self.outputs: list[OutputRow] = []  # Other threads read these, so tokens are only ever appended.
+        self.on_step: Callable[[list[int]], None] | None = None  # Gets each step's tokens, finished rows padded.
+        self.scores: list[Tensor] = []
+        self.logits: list[Tensor] = []
+
+    @abstractmethod
+    def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
+        """Say what to pick from the `len(sources)` rows that start at `first_row`. It may rewrite those rows."""
+
+    @abstractmethod
+    def advance(self, picks: list[Candidates]) -> list[Continuation]:
+        """Take the answers to the queries, and return the sequences that go on: none once it has finished."""
+
+    def _keep(self, kept: list[Tensor], tensor: Tensor) -> None:
+        del kept[self.num_steps :]  # A step that ran out of memory is asked again.
+        kept.append(tensor.clone())
+
+    def _finish_reasons(
+        self, token_ids: list[int], histories: Callable[[], list[list[int]]]
+    ) -> list[FinishReason | None]:
+        """Why each of the rows that just got `token_ids` ends, if it does."""
+        params = self.params
+        at_limit: FinishReason | None = "length" if self.num_steps >= params.max_new_tokens else None
+        if params.stop is None:
+            return ["eos_token" if token_id in params.eos_ids else at_limit for token_id in token_ids]
+        stopped = params.stop(histories(), tuple(self.scores) if params.keep_scores else None)
+        return [
+            "eos_token" if token_id in params.eos_ids else reason or at_limit
+            for token_id, reason in zip(token_ids, stopped, strict=True)
+        ]

@@ -1,0 +1,198 @@
+"""The running batch, and its step."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from hf_paged.decoding.choice import Candidates, TokenQuery, choose
+from hf_paged.engine.request_state import RequestState
+from hf_paged.engine.snapshot import ModelSnapshot
+from hf_paged.runner.sizing import grown_size, is_out_of_memory, shrunk_limits
+from hf_paged.scheduling.output import SchedulerOutput
+from hf_paged.scheduling.scheduler import Scheduler
+from hf_paged.scheduling.sequence import Status
+
+# The requests that are to get a token, each with the row of the step's logits at which its own start.
+Choosing = list[tuple[RequestState, int]]
+
+
+class EngineCore:
+    """One pool and the requests in it, under one state of the weights. Only the holder of the step lock may use it.
+
+    An error or Ctrl-C can leave any block half written. The requests' tokens are then all that is trusted, and
+    `repair` rebuilds the rest from them.
+    """
+
+    def __init__(self, snapshot: ModelSnapshot, scheduler: Scheduler[RequestState]) -> None:
+        self.snapshot: ModelSnapshot | None = None  # None while idle, so that the model can be freed.
+        self.runner, self.autocast, self.fingerprint = snapshot.runner, snapshot.model.autocast, snapshot.fingerprint
+        self.scheduler = scheduler
+        self.requests: dict[RequestState, None] = {}
+        self.max_blocks = 0  # What all requests together could come to hold.
+        self.has_shrunk = False
+        self._needs_inference_mode = False
+        # Set during every change, so that one which is cut short leaves it set. That includes the last pool's release.
+        self._is_torn = bool(self.runner.cache.nbytes)
+        self._recording: RequestState | None = None
+
+    def step(self) -> bool:
+        """Returns whether it ran without an error."""
+        assert self.snapshot
+        self._is_torn = True
+        output = self.scheduler.schedule()
+        try:
+            with torch.inference_mode(self._needs_inference_mode), self.snapshot.model.modes():
+                logits, choosing = self._run(output)
+                while choosing:  # Again for each request whose guess at this token was right.
+                    picks = self._choose(logits, choosing)
+                    choosing = self._record(picks, choosing)
+        except Exception as error:
+            self._recover(output, error)
+            return False
+        self._is_torn = False
+        return True
+
+    def add(self, request: RequestState) -> None:
+        self.repair()
+        self._is_torn = True
+        self.snapshot = request.snapshot
+        self._needs_inference_mode |= request.snapshot.model.needs_inference_mode
+        self.requests[request] = None
+        self.max_blocks += request.max_blocks
+        self.scheduler.add(request)
+        self._is_torn = False
+
+    def remove(self, request: RequestState) -> None:
+        self.repair()
+        self._is_torn = True
+        if request in self.requests:
+            self._retire(request)
+        self._is_torn = False
+
+    def repair(self) -> None:
+        if self._is_torn:
+            if self._recording:
+                self._recording.finish(RuntimeError("the step that was recording this request's token was interrupted"))
+                self._recording = None
+            for request in self.requests:
+                if request.is_done:
+                    request.finish()
+            self.requests = {request: None for request in self.requests if not request.is_done}
+            self.max_blocks = sum(request.max_blocks for request in self.requests)
+            self.runner.cache.release()
+            self.scheduler = Scheduler(self.scheduler.limits, self.scheduler.counters)
+            for request in self.requests:
+                request.forget_blocks()
+                if request.status is Status.RUNNING:
+                    request.status = Status.PREEMPTED
+                self.scheduler.add(request)
+            self._is_torn = False
+
+    def rest(self) -> None:
+        """Let go of the model, and of what was swapped out, while there is nothing to do."""
+        self.snapshot, self._needs_inference_mode = None, False
+        self.runner.cache.drop_all_swapped()
+
+    def _run(self, output: SchedulerOutput[RequestState]) -> tuple[Tensor, Choosing]:
+        assert self.snapshot
+        for request in output.rejected:
+            error = torch.OutOfMemoryError("memory ran out, and what is left cannot hold this request even alone")
+            self._retire(request, error)
+        num_blocks = grown_size(self.runner.cache, self.scheduler.pool, self.max_blocks)
+        logits = self.runner.run(self.snapshot.model, output, num_blocks, _embeddings(output))
+        self.scheduler.counters.steps += 1
+        self.scheduler.counters.computed_tokens += output.num_tokens
+        if output.chunks and any(request.scores_prompt for request in self.scheduler.running):
+            logits = _score_prompts(output, logits)
+        choosing, row = [], 0
+        for request in output.choosing:
+            choosing.append((request, row))
+            row += len(request.sequences) + len(request.draft)
+        return logits, choosing
+
+    def _choose(self, logits: Tensor, choosing: Choosing) -> list[list[Candidates]]:
+        """Each request says what it wants of its rows, and one batched pass answers them all."""
+        rows = [first + source for request, first in choosing for source in request.strategy.sources]
+        if len(rows) != len(logits) or rows != list(range(len(rows))):
+            logits = logits[rows]
+        queries: list[TokenQuery] = []
+        spans = []
+        for request, _ in choosing:
+            spans.append(slice(len(queries), len(queries) + len(request.strategy.sources)))
+            try:
+                queries += request.strategy.query(logits, len(queries))
+            except Exception as error:
+                if isinstance(error, torch.OutOfMemoryError) and len(self.scheduler.running) > 1:
+                    raise
+                self._retire(request, error)
+                queries += [TokenQuery()] * len(request.strategy.sources)
+        picks = choose(self.runner.ops, logits, queries)
+        return [picks[span] for span in spans]
+
+    def _record(self, picks: list[list[Candidates]], choosing: Choosing) -> Choosing:
+        """Give each request its tokens. Returns those for which the step has already computed the next logits."""
+        guessed = []
+        for (request, row), own_picks in zip(choosing, picks, strict=True):
+            if request.is_done:
+                continue
+            self._recording, strategy = request, request.strategy
+            try:
+                continuations = strategy.advance(own_picks)
+            except Exception as error:
+                request.finish(error)
+                continuations = []
+            if continuations:
+                self.scheduler.branch(request, continuations)
+                sequence = request.sequences[0]
+                if request.draft and request.draft.pop(0) == sequence.tokens[-1]:
+                    sequence.num_computed += 1
+                    guessed.append((request, row + 1))
+                elif request.lookup:
+                    room = strategy.params.max_new_tokens - strategy.num_steps - 1
+                    request.draft = request.lookup.draft(sequence.tokens, room)
+                request.report_step()
+            else:
+                self._retire(request)
+            self._recording = None
+        return guessed
+
+    def _retire(self, request: RequestState, error: BaseException | None = None) -> None:
+        self.scheduler.remove(request)
+        self.max_blocks -= request.max_blocks
+        request.finish(error)
+        del self.requests[request]
+
+    def _recover(self, output: SchedulerOutput[RequestState], error: Exception) -> None:
+        """After running out of memory, try again with lower limits. Any other error fails the step's requests."""
+        if is_out_of_memory(error):
+            self.scheduler.limits = shrunk_limits(self.scheduler, self.runner.cache, output, self.max_blocks)
+            self.has_shrunk = True
+            if self.scheduler.limits.num_blocks:
+                return
+        for request in [chunk.group for chunk in output.chunks] or self.requests:
+            request.finish(error)
+
+
+def _embeddings(output: SchedulerOutput[RequestState]) -> list[tuple[int, Tensor]]:
+    runs, row = [], 0
+    for request, sequence, start, end, draft, _ in output.chunks:
+        if request.has_embeddings:
+            given = request.strategy.prompts[sequence.prompt_index].embeddings
+            if given is not None and start < len(given):
+                runs.append((row, given[start:end]))
+        row += end - start + len(draft)
+    return runs
+
+
+def _score_prompts(output: SchedulerOutput[RequestState], logits: Tensor) -> Tensor:
+    """Record the prompts' log-probabilities, and return the rows from which tokens are to be chosen."""
+    for_choice = []
+    for chunk, rows in zip(output.chunks, logits.split([chunk.num_logits for chunk in output.chunks]), strict=True):
+        if chunk.group.scores_prompt:
+            targets = rows.new_tensor(chunk.sequence.tokens[chunk.start + 1 : chunk.end + 1], dtype=torch.int64)
+            losses = cross_entropy(rows[: len(targets)], targets, reduction="none")
+            chunk.group.prompt_logprobs[chunk.start :] = losses.neg().tolist()
+            rows = rows[len(targets) :]
+            chunk.group.scores_prompt = not len(rows)
+        for_choice.append(rows)
+    return torch.cat(for_choice)

@@ -1,0 +1,60 @@
+"""The model as a call finds it. Weights, hooks, adapters and autocast may all change between calls."""
+
+import threading
+from dataclasses import dataclass
+from os import urandom
+from typing import Any
+
+from hf_paged.config import PagedConfig
+from hf_paged.models.paged_model import PagedModel
+from hf_paged.models.spec import CacheLayout
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.selection import select_ops
+from hf_paged.runner.runner import Runner
+from hf_paged.runner.sizing import plan_limits
+from hf_paged.scheduling.output import Limits
+
+
+@dataclass(frozen=True)
+class ModelSnapshot:
+    """What the requests of one call have in common."""
+
+    model: PagedModel
+    runner: Runner
+    limits: Limits
+    fingerprint: bytes
+    namespace: bytes  # Sequences share cached blocks only within a namespace.
+
+    def is_current(self) -> bool:
+        return self.model.fingerprint() == self.fingerprint
+
+
+class Snapshots:
+    """Takes snapshots, and keeps one runner for as long as the model needs the same kind of cache."""
+
+    def __init__(self, config: PagedConfig) -> None:
+        self.config = config
+        self.runner: Runner | None = None
+        self.num_blocks = 0  # The cap that the latest snapshot was given.
+        self._lock = threading.RLock()
+
+    def take(self, module: Any, in_use: tuple[Runner, Limits] | None = None) -> ModelSnapshot:
+        """Raises `Unsupported` if the engine cannot serve the model. A pool that is `in_use` keeps its limits."""
+        with self._lock:
+            model, config = PagedModel(module), self.config
+            layout = model.cache_layout(config.block_size)
+            if self.runner is None or self.runner.cache.layout != layout:
+                self.runner = self.new_runner(
+                    layout, select_ops(config.backend, set(layout.devices), layout.head_shape)
+                )
+            limits = in_use[1] if in_use and in_use[0] is self.runner else self.plan_limits(layout, model.vocab_size)
+            self.num_blocks = limits.num_blocks
+            fingerprint = model.fingerprint()
+            namespace = fingerprint if config.frozen_weights else urandom(16)
+            return ModelSnapshot(model, self.runner, limits, fingerprint, namespace)
+
+    def new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
+        return Runner(layout, ops)
+
+    def plan_limits(self, layout: CacheLayout, vocab_size: int) -> Limits:
+        return plan_limits(self.config, layout, vocab_size)

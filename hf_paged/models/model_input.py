@@ -1,0 +1,61 @@
+"""A step as the runner and the model take it."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from hf_paged.lazy import lazy_property
+from hf_paged.ops.interface import AttentionBatch
+
+
+@dataclass
+class ModelInput:
+    """The step's indices lie end to end in one int32 tensor, so that they reach a device in one copy.
+
+    `indices` holds token ids, positions, slots, query starts, context lengths, table starts, logit rows, the block
+    tables and then the pairs of blocks to copy. Up to the tables, their places depend on the counts alone, which lets
+    a CUDA graph replay any step with the same counts.
+    """
+
+    indices: Tensor
+    num_tokens: int
+    num_sequences: int
+    num_logits: int
+    max_query_len: int
+    num_copies: int = 0
+    embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # Tokens given as embeddings, by first row.
+    num_padding: int | None = None  # For a step that replays a graph: how many of its last rows only fill it.
+
+    # To do in the cache before the forward, as in `SchedulerOutput`.
+    num_blocks: int = 0  # Grow it to this size.
+    dropped_swaps: list[int] = field(default_factory=list)
+    swap_outs: list[tuple[int, list[int]]] = field(default_factory=list)
+    swap_ins: list[tuple[int, list[int], list[int]]] = field(default_factory=list)
+
+    @property
+    def token_ids(self) -> Tensor:
+        return self._columns[0]
+
+    @property
+    def positions(self) -> Tensor:
+        return self._columns[1]
+
+    @property
+    def logit_rows(self) -> Tensor:
+        """The tokens that need logits, ascending."""
+        return self._columns[6]
+
+    @property
+    def copies(self) -> Tensor:
+        return self.indices[len(self.indices) - 2 * self.num_copies :].view(-1, 2)
+
+    @lazy_property
+    def batch(self) -> AttentionBatch:
+        _, _, slots, query_starts, context_lens, table_starts, _, tables = self._columns
+        return AttentionBatch(slots, query_starts, context_lens, table_starts, tables, self.max_query_len)
+
+    @lazy_property
+    def _columns(self) -> tuple[Tensor, ...]:
+        tokens, sequences = self.num_tokens, self.num_sequences
+        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, self.num_logits]
+        return self.indices.split_with_sizes([*sizes, len(self.indices) - sum(sizes)])

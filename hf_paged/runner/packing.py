@@ -1,0 +1,53 @@
+"""From a `SchedulerOutput` to a `ModelInput`."""
+
+from array import array
+from typing import Any
+
+import torch
+
+from hf_paged.models.model_input import ModelInput
+from hf_paged.scheduling.output import SchedulerOutput
+
+
+def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None = None) -> ModelInput:
+    """Lay the chunks' tokens end to end. A padding sequence has one token, which is written nowhere and gets logits."""
+    token_ids, positions, slots, context_lens, table_starts, logit_rows, tables = (array("i") for _ in range(7))
+    query_starts = array("i", [0])
+    max_query_len = 1
+    for _, sequence, start, end, draft, num_logits in output.chunks:
+        blocks, context_len = sequence.blocks, end + len(draft)
+        if context_len == start + 1:
+            token_ids.append(sequence.tokens[start])
+            positions.append(start)
+            slots.append(blocks[start // block_size] * block_size + start % block_size)
+        else:
+            token_ids += sequence.tokens[start:end]
+            token_ids.extend(draft)
+            positions.extend(range(start, context_len))
+            slots.extend([blocks[at // block_size] * block_size + at % block_size for at in range(start, context_len)])
+            max_query_len = max(max_query_len, context_len - start)
+        num_tokens = len(token_ids)
+        query_starts.append(num_tokens)
+        context_lens.append(context_len)
+        table_starts.append(len(tables))
+        tables += blocks
+        logit_rows.extend(range(num_tokens - num_logits, num_tokens))
+    for row in range(output.num_tokens, output.num_tokens + (num_padding or 0)):
+        for column, value in ((token_ids, 0), (positions, 0), (slots, -1), (context_lens, 0), (table_starts, 0)):
+            column.append(value)
+        query_starts.append(row + 1)
+        logit_rows.append(row)
+    indices = token_ids + positions + slots + query_starts + context_lens + table_starts + logit_rows + tables
+    indices.extend(output.copies)
+    return ModelInput(
+        torch.frombuffer(indices, dtype=torch.int32),
+        num_tokens=len(token_ids),
+        num_sequences=len(context_lens),
+        num_logits=len(logit_rows),
+        max_query_len=max_query_len,
+        num_copies=len(output.copies) // 2,
+        num_padding=num_padding,
+        dropped_swaps=output.dropped_swaps,
+        swap_outs=output.swap_outs,
+        swap_ins=output.swap_ins,
+    )

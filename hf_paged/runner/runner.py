@@ -1,0 +1,86 @@
+"""From the scheduler's output to logits."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_paged.models.model_input import ModelInput
+from hf_paged.models.paged_model import PagedModel
+from hf_paged.models.spec import CacheLayout
+from hf_paged.ops.interface import Ops
+from hf_paged.runner.graphs import MAX_GRAPH_ROWS, CudaRecorder, DecodeGraphs, bucket_size
+from hf_paged.runner.kv_cache import PagedKVCache
+from hf_paged.runner.packing import pack
+from hf_paged.scheduling.output import SchedulerOutput
+
+
+class Runner:
+    """Owns the cache's tensors and the CUDA graphs. It outlives calls, so it keeps no reference to the model."""
+
+    def __init__(self, layout: CacheLayout, ops: Ops) -> None:
+        self.ops = ops
+        self.cache = PagedKVCache(layout, ops)
+        self._gpus = [device for device in set(layout.devices) if device.type == "cuda"]
+        self._streams: list[torch.cuda.Stream] = []
+        self.graphs: DecodeGraphs | None = None
+        if len(self._gpus) == 1 and ops.name == "cuda":
+            self.graphs = DecodeGraphs(self._gpus[0], partial(CudaRecorder, self._gpus[0]))
+
+    def wait_for_devices(self) -> None:
+        for stream in self._streams:
+            stream.synchronize()
+
+    def run(
+        self, model: PagedModel, output: SchedulerOutput[Any], num_blocks: int, embeddings: list[tuple[int, Tensor]]
+    ) -> Tensor:
+        """The logits of the step's chunks in their order. The cache first grows to `num_blocks`."""
+        num_tokens = output.num_tokens
+        is_decode = len(output.chunks) == num_tokens and all(chunk.num_logits for chunk in output.chunks)
+        replays = is_decode and 0 < num_tokens <= MAX_GRAPH_ROWS and not embeddings and self.can_replay(model)
+        step = pack(output, self.cache.layout.block_size, bucket_size(num_tokens) - num_tokens if replays else None)
+        step.num_blocks, step.embeddings = num_blocks, embeddings
+        return self.execute(model, step)
+
+    def can_replay(self, model: PagedModel) -> bool:
+        return self.graphs is not None and not self.graphs.has_failed and model.graph_key is not None
+
+    def execute(self, model: PagedModel, step: ModelInput) -> Tensor:
+        ops, cache = self.ops, self.cache
+        self._follow_streams()
+        self._prepare_cache(step)
+        if not step.num_tokens:
+            return torch.empty((0, model.vocab_size))
+        graphs = None if step.num_padding is None else self.graphs
+        if graphs:
+            step = replace(step, indices=graphs.load(step.indices, model.graph_key))
+        elif model.device.type != "cpu":
+            is_cuda = model.device.type == "cuda"
+            indices = step.indices.pin_memory() if is_cuda else step.indices
+            step = replace(step, indices=indices.to(model.device, non_blocking=is_cuda))
+        if step.num_copies:
+            ops.copy_blocks(cache, step.copies)
+        if not graphs:
+            return model.logits(ops, cache, step)
+        hidden = graphs.run(step.num_tokens, partial(model.hidden_states, ops, cache))
+        return model.head(ops, cache, step, hidden[: step.num_tokens - (step.num_padding or 0)])
+
+    def _follow_streams(self) -> None:
+        """Steps run on their callers' threads, and each may have CUDA streams of its own. Finish the last one's work
+        before another stream touches the cache."""
+        streams = [torch.cuda.current_stream(device) for device in self._gpus]
+        if streams != self._streams:
+            self.wait_for_devices()
+            self._streams = streams
+
+    def _prepare_cache(self, step: ModelInput) -> None:
+        if step.num_blocks > self.cache.num_blocks:
+            self.cache.grow(step.num_blocks)
+        for ticket in step.dropped_swaps:
+            self.cache.drop_swapped(ticket)
+        for swap_out in step.swap_outs:
+            self.cache.swap_out(*swap_out)
+        for swap_in in step.swap_ins:
+            self.cache.swap_in(*swap_in)

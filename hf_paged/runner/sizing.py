@@ -1,0 +1,117 @@
+"""How large the cache may be, how it grows, and what gives way when memory runs out."""
+
+from collections import Counter
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from hf_paged.config import PagedConfig, cache_bytes
+from hf_paged.models.spec import CacheLayout
+from hf_paged.runner.kv_cache import PagedKVCache
+from hf_paged.scheduling.block_pool import BlockPool
+from hf_paged.scheduling.output import Limits, SchedulerOutput
+from hf_paged.scheduling.scheduler import Scheduler
+
+_HOST_SHARE = 0.5
+_GPU_SHARE = 0.9
+_SWAP_BYTES = 4 << 30
+# What finished requests may leave in a pool that the user did not size, for later ones to find.
+_RETAINED_BYTES = {False: 64 << 20, True: 1 << 30}  # By `frozen_weights`.
+# Generous counts of the copies alive at once: of a token's hidden state in a layer, and of a row of logits.
+_HIDDEN_COPIES = 24
+_LOGIT_COPIES = 6
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int, num_processes: int = 1) -> Limits:
+    """`num_processes` is how many processes share the host memory that is free now."""
+    on_cpu = all(device.type == "cpu" for device in layout.devices)
+    max_batch_tokens = config.max_batch_tokens or (512 if on_cpu else 4096)
+    activation_bytes = max_batch_tokens * layout.num_heads * layout.head_dim * _HIDDEN_COPIES * layout.dtype.itemsize
+    activation_bytes += config.max_sequences * vocab_size * _LOGIT_COPIES * 4
+    num_blocks = config.num_blocks or _blocks_that_fit(config.cache_memory, layout, activation_bytes, num_processes)
+    if num_blocks < 1:
+        raise ValueError(
+            f"the cache has no room for one block of {layout.block_bytes} bytes; free memory or raise cache_memory"
+        )
+    num_blocks = min(num_blocks, (2**31 - 1) // layout.block_size)  # Slots are int32.
+
+    # On a CPU a swapped block would take the very memory that the cap is there to save.
+    if config.preemption == "recompute" or (config.preemption == "auto" and on_cpu and config.swap_blocks is None):
+        swap_blocks = 0
+    elif config.swap_blocks is None:
+        swap_blocks = min(_SWAP_BYTES, free_host_bytes() // (4 * num_processes)) // layout.block_bytes
+    else:
+        swap_blocks = config.swap_blocks
+    retained = num_blocks if config._is_sized else _RETAINED_BYTES[config.frozen_weights] // layout.block_bytes
+    return Limits(
+        layout.block_size,
+        num_blocks,
+        max_batch_tokens,
+        config.max_sequences,
+        swap_blocks,
+        config.prefix_caching,
+        retained,
+    )
+
+
+def grown_size(cache: PagedKVCache, pool: BlockPool, most_needed: int) -> int:
+    """How many blocks the cache should hold, so that all which the pool has handed out have memory behind them."""
+    if pool.num_touched <= cache.num_blocks:
+        return cache.num_blocks
+    # Host memory costs nothing until it is written, so there the cache takes at once all that it may need.
+    expected = most_needed if cache.layers[0].is_cpu else 0
+    return min(pool.num_blocks, max(2 * cache.num_blocks, pool.num_touched, expected))
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def shrunk_limits(
+    scheduler: Scheduler[Any], cache: PagedKVCache, failed: SchedulerOutput[Any], most_needed: int
+) -> Limits:
+    """Limits under which a step that ran out of memory needs less: a smaller step if possible, else fewer blocks."""
+    limits, size = scheduler.limits, grown_size(cache, scheduler.pool, most_needed)
+    widest = max((len(chunk.group.sequences) for chunk in failed.chunks), default=1)
+    if size == cache.num_blocks and failed.num_tokens > widest:
+        budget = failed.num_tokens // 2
+        return replace(limits, max_batch_tokens=budget, max_sequences=min(limits.max_sequences, budget))
+    return replace(limits, num_blocks=size * 3 // 4)
+
+
+def _blocks_that_fit(
+    cache_memory: str | float | None, layout: CacheLayout, activation_bytes: int, num_processes: int
+) -> int:
+    if isinstance(cache_memory, str):
+        return cache_bytes(cache_memory, 0) // layout.block_bytes
+    fits = []
+    for device, num_layers in Counter(layout.devices).items():
+        if device.type == "cuda":
+            # Memory that torch has cached is ours to use, though the driver counts it as taken.
+            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+            free, share = torch.cuda.mem_get_info(device)[0] + cached, _GPU_SHARE
+            free = max(free - activation_bytes, free // 4)
+        else:
+            free, share = free_host_bytes() // num_processes, _HOST_SHARE
+        fits.append(cache_bytes(cache_memory or share, free) // (num_layers * layout.layer_block_bytes))
+    return min(fits)
+
+
+def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """What is available, within a container's limit if there is one."""
+    free = int(psutil.virtual_memory().available)
+    for limit_file, stat_file, used_field in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # No such limit.
+            limit = int((cgroup / limit_file).read_text())
+            stats = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
+            free = min(free, max(0, limit - int(stats[used_field])))
+    return free

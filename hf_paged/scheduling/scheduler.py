@@ -1,0 +1,270 @@
+"""First come, first served continuous batching under a token budget. It sees no tensors."""
+
+from array import array
+from collections import OrderedDict
+from itertools import count
+from typing import Generic
+
+from hf_paged.scheduling.block_pool import BlockPool
+from hf_paged.scheduling.output import Chunk, Counters, Group, Limits, SchedulerOutput
+from hf_paged.scheduling.sequence import Sequence, Status, Swapped
+
+_NO_DRAFT: list[int] = []
+
+
+class Scheduler(Generic[Group]):
+    """It assumes that each step it schedules is carried out. After a step that fails, start a new scheduler."""
+
+    def __init__(self, limits: Limits, counters: Counters) -> None:
+        self.limits = limits
+        self.counters = counters
+        self.pool = BlockPool(limits.num_blocks, limits.retained_blocks)
+        self.running: OrderedDict[Group, None] = OrderedDict()
+        self.waiting: OrderedDict[Group, None] = OrderedDict()
+        self.num_swapped_blocks = 0
+        self._tickets = count()
+        self._dropped_swaps: list[int] = []
+
+    def add(self, group: Group) -> None:
+        self.waiting[group] = None
+
+    def remove(self, group: Group) -> None:
+        """Free all that the group holds, whether it finished, failed or was aborted."""
+        self.running.pop(group, None)
+        self.waiting.pop(group, None)
+        if group.swapped:
+            self._dropped_swaps.append(group.swapped.ticket)
+            self._end_swap(group)
+        for sequence in group.sequences:
+            sequence.free(self.pool)
+
+    def branch(self, group: Group, continuations: list[tuple[int, "array[int]"]]) -> None:
+        """Replace the group's sequences by these (parent, tokens). A parent with several children is forked, and one
+        with none is freed."""
+        parents = group.sequences
+        if len(parents) == len(continuations) == 1:
+            parents[0].tokens = continuations[0][1]
+            return
+        childless = dict(enumerate(parents))
+        children = [
+            childless.pop(parent) if parent in childless else parents[parent].fork(self.pool)
+            for parent, _ in continuations
+        ]
+        for child, (_, tokens) in zip(children, continuations, strict=True):
+            child.tokens = tokens
+        for sequence in childless.values():
+            sequence.free(self.pool)
+        group.sequences = children
+
+    def schedule(self) -> SchedulerOutput[Group]:
+        output: SchedulerOutput[Group] = SchedulerOutput(dropped_swaps=self._dropped_swaps)
+        self._dropped_swaps = []
+        preemptions = self.counters.preemptions
+        # Admit nobody after a preemption: they would take the blocks we just freed.
+        if self._continue_running(output) and preemptions == self.counters.preemptions:
+            self._admit_waiting(output)
+        self.counters.peak_blocks_used = max(self.counters.peak_blocks_used, self.pool.num_used)
+        return output
+
+    def _continue_running(self, output: SchedulerOutput[Group]) -> bool:
+        """Returns whether the step has room for more."""
+        for group in list(self.running):
+            if group not in self.running or not self._has_room(group, output):
+                return False
+            num_new_blocks = self._blocks_to_append(group)
+            while num_new_blocks > self.pool.num_free:
+                if self._preempt_latest(output) is group:
+                    return False
+            if num_new_blocks:
+                self._append_blocks(group, output)
+            if not self._schedule_tokens(group, output):
+                return False
+        return True
+
+    def _admit_waiting(self, output: SchedulerOutput[Group]) -> None:
+        if not self.waiting:
+            return
+        width = sum(group.width for group in self.running)
+        while self.waiting:
+            group = next(iter(self.waiting))
+            width += group.width
+            if self.running and (width > self.limits.max_sequences or not self._has_room(group, output)):
+                return
+            if not self._place(group, output):
+                if not self.running:
+                    self.remove(group)
+                    output.rejected.append(group)
+                return
+            del self.waiting[group]
+            self.running[group] = None
+            if not self._schedule_tokens(group, output):
+                return
+
+    def _has_room(self, group: Group, output: SchedulerOutput[Group]) -> bool:
+        """A group wider than the whole budget has a step to itself."""
+        return not output.num_tokens or output.num_tokens + len(group.sequences) <= self.limits.max_batch_tokens
+
+    def _blocks_to_append(self, group: Group) -> int:
+        """What the newest tokens need: a block past a full one, or a copy of a shared one."""
+        block_size, sequences = self.limits.block_size, group.sequences
+        if len(sequences) == 1:
+            return int(len(sequences[0].tokens) > len(sequences[0].blocks) * block_size)
+        open_blocks = {seq.blocks[-1] for seq in sequences if len(seq.tokens) <= len(seq.blocks) * block_size}
+        # Only siblings share a block that is not full, and the last of them writes in place.
+        return len(sequences) - len(open_blocks)
+
+    def _append_blocks(self, group: Group, output: SchedulerOutput[Group]) -> None:
+        pool = self.pool
+        for sequence in group.sequences:
+            blocks = sequence.blocks
+            if len(sequence.tokens) > len(blocks) * self.limits.block_size:
+                blocks.append(pool.allocate())
+            elif pool.ref_counts[shared := blocks[-1]] > 1:
+                blocks[-1] = pool.allocate()
+                pool.release([shared])
+                output.copies += shared, blocks[-1]
+
+    def _schedule_tokens(self, group: Group, output: SchedulerOutput[Group]) -> bool:
+        """Schedule the group's uncomputed tokens, or as many as fit. Returns whether all did."""
+        sequences = group.sequences
+        budget = max(self.limits.max_batch_tokens - output.num_tokens, len(sequences))
+        owed = 0
+        for sequence in sequences:
+            owed += len(sequence.tokens) - sequence.num_computed
+        if owed <= budget:
+            if group.draft:
+                self._fit_draft(group, budget - owed)
+            for sequence in sequences:
+                self._schedule_chunk(group, sequence, len(sequence.tokens), group.draft, 1 + len(group.draft), output)
+            output.choosing.append(group)
+            return True
+        # Hold back every sequence's last token, since all must get their logits in one step. Going in order fills a
+        # shared block before a later sibling reads it.
+        for sequence in sequences:
+            end = min(len(sequence.tokens) - 1, sequence.num_computed + budget)
+            if end > sequence.num_computed:
+                budget -= end - sequence.num_computed
+                self._schedule_chunk(group, sequence, end, _NO_DRAFT, 0, output)
+        return False
+
+    def _schedule_chunk(
+        self,
+        group: Group,
+        sequence: Sequence,
+        end: int,
+        draft: list[int],
+        num_logits: int,
+        output: SchedulerOutput[Group],
+    ) -> None:
+        start, block_size = sequence.num_computed, self.limits.block_size
+        if group.scores_prompt:
+            num_logits = end - start
+        output.chunks.append(Chunk(group, sequence, start, end, draft, num_logits))
+        output.num_tokens += end - start + len(draft)
+        sequence.num_computed = end
+        if start // block_size != end // block_size:
+            self._publish(sequence, start // block_size, end // block_size)
+
+    def _publish(self, sequence: Sequence, first_block: int, end_block: int) -> None:
+        # Each layer writes the whole step before it attends, so a later arrival can share these blocks at once.
+        if self.limits.prefix_caching:
+            for index in range(first_block, end_block):
+                self.pool.publish(sequence.blocks[index], sequence.block_key(index, self.limits.block_size))
+
+    def _fit_draft(self, group: Group, spare_tokens: int) -> None:
+        """A guess takes only what is spare: it never preempts, and leaves a token and a block for everyone."""
+        (sequence,), block_size, others = group.sequences, self.limits.block_size, len(self.running) - 1
+        spare_slots = (len(sequence.blocks) + max(0, self.pool.num_free - others)) * block_size - len(sequence.tokens)
+        del group.draft[max(0, min(spare_tokens - others, spare_slots)) :]
+        while len(sequence.blocks) * block_size < len(sequence.tokens) + len(group.draft):
+            sequence.blocks.append(self.pool.allocate())
+
+    def _place(self, group: Group, output: SchedulerOutput[Group]) -> bool:
+        """Give a waiting group blocks for all the tokens it has, if they are there."""
+        block_size, pool = self.limits.block_size, self.pool
+        reusable, cached = self._find_reusable(group)
+        num_blocks = [-(-len(sequence.tokens) // block_size) for sequence in group.sequences]
+        needed = sum(num_blocks) - sum(reusable) + sum(not pool.ref_counts[block] for block in cached.values())
+        # The margin keeps a newcomer from being preempted straight away.
+        if needed + (pool.num_blocks // 100 if self.running else 0) > pool.num_free:
+            return False
+
+        block_by_key = dict(cached)
+        pool.share(cached.values())  # Hold them, so that the allocations below cannot evict them.
+        for sequence, num_reused, total in zip(group.sequences, reusable, num_blocks, strict=True):
+            sequence.blocks.extend(block_by_key[sequence.block_key(index, block_size)] for index in range(num_reused))
+            pool.share(sequence.blocks)
+            sequence.blocks.extend(pool.allocate() for _ in range(total - num_reused))
+            sequence.num_computed = num_reused * block_size
+            if len(group.sequences) > 1:
+                for index in range(num_reused, (len(sequence.tokens) - 1) // block_size):
+                    block_by_key[sequence.block_key(index, block_size)] = sequence.blocks[index]
+        pool.release(cached.values())
+
+        if group.swapped:
+            self._swap_in(group, group.swapped, reusable, output)
+        elif group.status is Status.WAITING:
+            self.counters.prefix_hit_tokens += sum(reusable) * block_size
+        group.status = Status.RUNNING
+        return True
+
+    def _find_reusable(self, group: Group) -> tuple[list[int], dict[bytes, int]]:
+        """How many leading blocks each sequence can take from the cache or an earlier sibling, and the cached ones."""
+        if group.scores_prompt:
+            return [0], {}
+        block_size = self.limits.block_size
+        reusable = []
+        cached: dict[bytes, int] = {}
+        of_siblings: set[bytes] = set()
+        for sequence in group.sequences:
+            # The last token is always computed, for its logits, and so lies in a block of the sequence's own.
+            keys = [sequence.block_key(index, block_size) for index in range((len(sequence.tokens) - 1) // block_size)]
+            num_found = 0
+            for key in keys:
+                if key not in of_siblings:
+                    if (block := self.pool.find(key)) is None:
+                        break
+                    cached[key] = block
+                num_found += 1
+            reusable.append(num_found)
+            of_siblings.update(keys)
+        return reusable, cached
+
+    def _preempt_latest(self, output: SchedulerOutput[Group]) -> Group:
+        group, _ = self.running.popitem()
+        self._swap_out(group, output)
+        for sequence in group.sequences:
+            sequence.free(self.pool)
+        self.waiting[group] = None
+        self.waiting.move_to_end(group, last=False)
+        group.status = Status.PREEMPTED
+        self.counters.preemptions += 1
+        return group
+
+    def _swap_out(self, group: Group, output: SchedulerOutput[Group]) -> None:
+        """Save the group's blocks, unless it is still on its prompt or the swap pool is full: then it recomputes."""
+        if not self.limits.swap_blocks or any(seq.num_computed < len(seq.tokens) - 1 for seq in group.sequences):
+            return
+        positions: dict[int, int] = {}
+        tables = [[positions.setdefault(block, len(positions)) for block in seq.blocks] for seq in group.sequences]
+        if self.num_swapped_blocks + len(positions) <= self.limits.swap_blocks:
+            group.swapped = Swapped(next(self._tickets), len(positions), tables)
+            output.swap_outs.append((group.swapped.ticket, list(positions)))
+            self.num_swapped_blocks += len(positions)
+            self.counters.swapped_blocks += len(positions)
+
+    def _swap_in(self, group: Group, swapped: Swapped, reusable: list[int], output: SchedulerOutput[Group]) -> None:
+        positions: list[int] = []
+        blocks: list[int] = []
+        for sequence, table, num_reused in zip(group.sequences, swapped.tables, reusable, strict=True):
+            positions += table[num_reused : len(sequence.blocks)]
+            blocks += sequence.blocks[num_reused : len(table)]
+            sequence.num_computed = len(sequence.tokens) - 1
+            self._publish(sequence, num_reused, sequence.num_computed // self.limits.block_size)
+        output.swap_ins.append((swapped.ticket, positions, blocks))
+        self._end_swap(group)
+
+    def _end_swap(self, group: Group) -> None:
+        assert group.swapped
+        self.num_swapped_blocks -= group.swapped.num_blocks
+        group.swapped = None

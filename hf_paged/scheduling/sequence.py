@@ -1,0 +1,88 @@
+"""Sequences with their block tables, and the groups in which they are scheduled."""
+
+from array import array
+from enum import Enum, auto
+from hashlib import sha256
+from typing import NamedTuple
+
+from hf_paged.scheduling.block_pool import BlockPool
+
+
+class Sequence:
+    """The first `num_computed` tokens have their keys and values in `blocks`; the rest are still to compute.
+
+    Sequences share blocks by content only under the same `namespace`, which stands for everything besides the
+    tokens that the contents depend on.
+    """
+
+    __slots__ = ("_keys", "blocks", "namespace", "num_computed", "prompt_index", "tokens")
+
+    def __init__(self, tokens: "array[int]", namespace: bytes, prompt_index: int = 0) -> None:
+        self.tokens = tokens  # Not a copy: whoever chooses the tokens appends to it.
+        self.namespace = namespace
+        self.prompt_index = prompt_index
+        self.blocks = array("i")
+        self.num_computed = 0
+        self._keys: list[bytes] = []
+
+    def block_key(self, index: int, block_size: int) -> bytes:
+        """A digest of the namespace and every token up to the end of a full block."""
+        keys = self._keys
+        while len(keys) <= index:
+            start = len(keys) * block_size
+            parent = keys[-1] if keys else sha256(self.namespace).digest()
+            keys.append(sha256(parent + self.tokens[start : start + block_size].tobytes()).digest())
+        return keys[index]
+
+    def fork(self, pool: BlockPool) -> "Sequence":
+        child = Sequence(self.tokens, self.namespace, self.prompt_index)
+        child.blocks, child.num_computed, child._keys = self.blocks[:], self.num_computed, self._keys[:]
+        pool.share(self.blocks)
+        return child
+
+    def free(self, pool: BlockPool) -> None:
+        # Last block first: a prefix is of no use without its start, so the start is evicted last.
+        pool.release(reversed(self.blocks))
+        self.forget_blocks()
+
+    def extend_namespace(self, suffix: bytes) -> None:
+        self.namespace += suffix
+        self._keys = []
+
+    def forget_blocks(self) -> None:
+        self.blocks = array("i")
+        self.num_computed = 0
+
+
+class Status(Enum):
+    WAITING = auto()
+    RUNNING = auto()
+    PREEMPTED = auto()  # It has run, has given up its blocks, and waits again.
+    PAUSED = auto()  # The model has changed since it began. It goes on when its caller asks for more.
+    FINISHED = auto()
+    ABORTED = auto()
+    FAILED = auto()
+
+
+class Swapped(NamedTuple):
+    ticket: int
+    num_blocks: int
+    tables: list[list[int]]  # For each sequence, its blocks' positions in the saved copy.
+
+
+class SequenceGroup:
+    """Sequences that get their tokens in the same step, and are preempted together: beams, samples or lockstep rows."""
+
+    def __init__(self, sequences: list[Sequence], width: int) -> None:
+        self.sequences = sequences
+        self.width = width  # The most sequences it will have.
+        self.status = Status.WAITING
+        self.draft: list[int] = []  # Guesses at a lone sequence's next tokens, to verify if the step has room.
+        self.scores_prompt = False  # While set, every token is computed, cached or not, and gets logits.
+        self.swapped: Swapped | None = None
+
+    def forget_blocks(self) -> None:
+        """Drop the block tables without freeing them, because their pool is gone."""
+        self.swapped = None
+        for sequence in self.sequences:
+            sequence.forget_blocks()

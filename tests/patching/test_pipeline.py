@@ -1,0 +1,90 @@
+import copy
+import itertools
+
+import pytest
+import torch
+import transformers
+
+import hf_paged
+from tests.tiny import stock_model
+from tests.word_tokenizer import word_tokenizer
+
+TEXTS = ["Hello world", "w30 w31 w32 w33 w34", "say"]
+CHATS = [[{"role": "user", "content": text}] for text in TEXTS]
+GREEDY = {"do_sample": False, "max_new_tokens": 6, "min_new_tokens": 6}
+
+
+class Texts(torch.utils.data.Dataset):
+    def __len__(self):
+        return len(TEXTS)
+
+    def __getitem__(self, index):
+        return TEXTS[index]
+
+
+def pipelines(**paged_config):
+    model, tokenizer = stock_model(), word_tokenizer()
+    config = hf_paged.PagedConfig(**paged_config)
+    paged = hf_paged.pipeline("text-generation", copy.deepcopy(model), tokenizer=tokenizer, paged_config=config)
+    return transformers.pipeline("text-generation", model, tokenizer=tokenizer), paged
+
+
+@pytest.mark.parametrize("options", [{}, {"return_full_text": False}, {"num_beams": 2, "num_return_sequences": 2}])
+@pytest.mark.parametrize(
+    "make_inputs", [lambda: TEXTS[0], lambda: CHATS[0], lambda: TEXTS, lambda: CHATS, lambda: (t for t in TEXTS), Texts]
+)
+def test_stocks_structure_from_one_batch(make_inputs, options):
+    stock, paged = pipelines()
+    assert list(paged(make_inputs(), **GREEDY, **options)) == list(stock(make_inputs(), **GREEDY, **options))
+    stats = paged.model.engine.stats()
+    assert (stats.steps, stats.fallbacks, stats.blocks_used) == (6, 0, 0)
+
+
+def test_samples_stay_with_their_prompts_whatever_the_batch_size():
+    _, paged = pipelines()
+    results = paged(TEXTS, batch_size=2, num_return_sequences=2, do_sample=True, max_new_tokens=4)
+    assert [
+        [sample["generated_text"][: len(text)] for sample in samples]
+        for text, samples in zip(TEXTS, results, strict=True)
+    ] == [[text] * 2 for text in TEXTS]
+
+
+def test_a_datasets_results_have_a_length():
+    assert len(pipelines()[1](Texts(), **GREEDY)) == 3
+
+
+def test_an_endless_generator_is_read_only_so_far_ahead():
+    _, paged = pipelines(max_sequences=2)
+    counter = itertools.count()
+    results = paged(("say" for _ in counter), **GREEDY)
+    assert len(list(itertools.islice(results, 5))) == 5
+    results.close()
+    assert next(counter) <= 5 + 4
+    assert paged.model.engine.stats().blocks_used == 0
+
+
+def test_a_bad_input_raises_after_the_results_before_it():
+    _, paged = pipelines(num_blocks=3)
+    results = paged((text for text in ["say", "say " * 60, "say"]), **GREEDY)
+    assert next(results)[0]["generated_text"].startswith("say")
+    with pytest.raises(ValueError, match="blocks"):
+        next(results)
+
+
+def test_fallbacks_and_stocks_own_pipeline_work():
+    stock, paged = pipelines()
+    plain = transformers.pipeline("text-generation", paged.model, tokenizer=paged.tokenizer)
+    assert plain(TEXTS, **GREEDY, batch_size=3) == stock(TEXTS, **GREEDY)
+    assert paged.model.engine.stats().steps == 6
+    with pytest.warns(UserWarning, match="guidance_scale"):
+        assert paged(TEXTS, **GREEDY, guidance_scale=2.0) == stock(TEXTS, **GREEDY, guidance_scale=2.0)
+
+
+def test_inputs_read_after_a_change_of_weights_see_nothing_of_the_old():
+    stock, paged = pipelines(max_sequences=1)
+    texts = ["w30 w31 " * 20 + f"w{n}" for n in range(40, 46)]
+    results = paged((text for text in texts), **GREEDY)
+    next(results)
+    for pipe in (stock, paged):
+        pipe.model.load_state_dict(stock_model(seed=1).state_dict())
+    assert list(results) == stock(texts[1:], **GREEDY)

@@ -1,0 +1,80 @@
+"""The buffer and bucket logic, with a recorder that freezes all that a CUDA graph would but the arithmetic."""
+
+import pytest
+import torch
+
+from hf_paged.runner.graphs import MAX_GRAPH_ROWS, DecodeGraphs, bucket_size
+from tests.tiny import assert_matches_stock, model_pair, random_prompts
+
+
+def with_graphs(paged, recorder):
+    paged.engine.snapshot().runner.graphs = DecodeGraphs(torch.device("cpu"), lambda: recorder)
+
+
+@pytest.fixture
+def recordings():
+    return []
+
+
+@pytest.fixture
+def recorder(recordings):
+    def record(forward):
+        result = forward()
+        recordings.append(len(result))
+        return lambda: result.copy_(forward())
+
+    return record
+
+
+def test_buckets_cover_every_size_with_few_graphs():
+    buckets = {rows: bucket_size(rows) for rows in range(1, MAX_GRAPH_ROWS + 1)}
+    assert all(rows <= bucket <= min(2 * rows, MAX_GRAPH_ROWS) for rows, bucket in buckets.items())
+    assert len(set(buckets.values())) < 16
+
+
+@pytest.mark.parametrize("shape", ["llama-gqa", "opt-350m"])
+def test_a_recording_serves_other_lengths_tables_and_pools(shape, recorder, recordings):
+    stock, paged = model_pair(shape, block_size=4)
+    with_graphs(paged, recorder)
+    for lengths in ((10, 9, 8), (200, 3, 77), (5, 6, 7, 8)):
+        assert_matches_stock(stock, paged, random_prompts(*lengths), max_new_tokens=9, min_new_tokens=9)
+    assert_matches_stock(stock, paged, random_prompts(21), max_new_tokens=9, min_new_tokens=9, num_beams=3)
+    assert recordings == [4]
+
+
+def test_moved_weights_are_recorded_again_and_hooks_are_not_recorded(recorder, recordings):
+    stock, paged = model_pair()
+    with_graphs(paged, recorder)
+    assert_matches_stock(stock, paged, random_prompts(5), max_new_tokens=3)
+    for model in (stock, paged):
+        model.model.layers[0].mlp.up_proj.weight.data = -model.model.layers[0].mlp.up_proj.weight.data
+    assert_matches_stock(stock, paged, random_prompts(5), max_new_tokens=3)
+    assert recordings == [1, 1]
+    paged.model.embed_tokens.register_forward_hook(lambda *_: None)
+    assert_matches_stock(stock, paged, random_prompts(5, 6), max_new_tokens=3)
+    assert recordings == [1, 1]
+
+
+def test_a_failed_capture_warns_once_and_runs_eagerly():
+    def refuse(forward):
+        raise RuntimeError("not while capturing")
+
+    stock, paged = model_pair()
+    with_graphs(paged, refuse)
+    with pytest.warns(UserWarning, match="not while capturing") as caught:
+        assert_matches_stock(stock, paged, random_prompts(5, 8, 3), max_new_tokens=5)
+    assert len(caught) == 1
+
+
+def test_a_capture_that_ran_out_of_memory_is_tried_again(recorder, recordings):
+    errors = [torch.OutOfMemoryError()]
+
+    def refuse_once(forward):
+        if errors:
+            raise errors.pop()
+        return recorder(forward)
+
+    stock, paged = model_pair()
+    with_graphs(paged, refuse_once)
+    assert_matches_stock(stock, paged, random_prompts(5), max_new_tokens=5, min_new_tokens=5)
+    assert recordings == [1]
