@@ -25,12 +25,12 @@ def generated(server, workload):
     class Recording(MeasuredExecutor):
         def submit(self, arrival):
             group = super().submit(arrival)
-            jobs.append((arrival, self._batch.jobs[group]))
+            jobs.append((arrival, group))
             return group
 
     metrics = replay(partial(Recording, stock_model()), server, workload, **AT_ONCE)
     assert len(jobs) == metrics.completed == 6
-    return [(arrival, [row.token_ids for row in job.decoder.outputs]) for arrival, job in jobs], metrics
+    return [(arrival, [row.new_tokens() for row in job.strategy.outputs]) for arrival, job in jobs], metrics
 
 
 @pytest.mark.parametrize("num_beams", [1, 3])
