@@ -1,110 +1,36 @@
-"""What the engine asks of a backend. No operation changes its inputs, except for the cache."""
+"""What the engine asks of a backend. No operation changes its inputs, except for the cache and the states."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+from hf_paged.ops.layers import run_layers, run_mlp
+from hf_paged.ops.operands import (
+    MLP,
+    Activation,
+    AttentionBatch,
+    AttentionParams,
+    KVBlocks,
+    Layer,
+    LayerStack,
+    Linear,
+    Norm,
+    Rope,
+    StateBatch,
+    TopK,
+)
 
-
-class KVBlocks:
-    """One contiguous `[num_blocks, 2, num_kv_heads, block_size, head_dim]` tensor a layer: keys, then values.
-
-    The order of the elements inside a `[block_size, head_dim]` tile is the backend's own. Unwritten slots hold
-    anything, NaN included. Layers may lie on different devices.
-    """
-
-    def __init__(self, layers: Sequence[Tensor]) -> None:
-        self.layers = list(layers)
-        self._addresses: dict[torch.device, Tensor] = {}
-
-    def replace(self, layer: int, tensor: Tensor) -> None:
-        self.layers[layer] = tensor
-        if tensor.device in self._addresses:
-            self._addresses[tensor.device][layer] = tensor.data_ptr()
-
-    def addresses(self, device: torch.device) -> Tensor:
-        """Each layer's address, or 0 if it lies elsewhere, as int64 on `device`.
-
-        The table itself never moves, so a captured graph that reads it survives a new pool.
-        """
-        if device not in self._addresses:
-            pointers = [layer.data_ptr() if layer.device == device else 0 for layer in self.layers]
-            with torch.inference_mode(False):
-                self._addresses[device] = torch.tensor(pointers, dtype=torch.int64, device=device)
-        return self._addresses[device]
-
-
-@dataclass
-class AttentionBatch:
-    """Where a step's packed tokens belong. All tensors are contiguous int32.
-
-    Sequence `s` owns tokens `query_starts[s]:query_starts[s + 1]`, the last of its `context_lens[s]`. Its blocks are
-    `block_tables[table_starts[s]:]`. It may read blocks that another sequence writes in the same step. A padding
-    sequence has one token, slot -1 and context length 0: it writes nothing and attends to zeros.
-    """
-
-    slots: Tensor  # [num_tokens]: block * block_size + offset
-    query_starts: Tensor  # [num_seqs + 1]
-    context_lens: Tensor  # [num_seqs]
-    table_starts: Tensor  # [num_seqs]
-    block_tables: Tensor  # All tables, end to end.
-    max_query_len: int
-    max_context_len: int  # An upper bound.
-    plan: Any = None  # What the backend worked out at the first layer, for the others.
-
-
-class Rope(NamedTuple):
-    """Each token's rotation, float32 `[num_tokens, head_dim / 2]`. Feature `i` pairs with `i + head_dim / 2`."""
-
-    cos: Tensor
-    sin: Tensor
-
-
-class Linear(NamedTuple):
-    weight: Tensor  # [out_features, in_features]
-    bias: Tensor | None
-
-
-class Norm(NamedTuple):
-    """LayerNorm if `centered`, else RMSNorm."""
-
-    weight: Tensor | None
-    bias: Tensor | None
-    eps: float
-    centered: bool
-
-
-@dataclass(frozen=True)
-class LayerWeights:
-    """A decoder layer of plain modules. Its MLP is `down(silu(gate(x)) * up(x))`, or `down(relu(up(x)))`."""
-
-    attention_norm: Norm
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
-    mlp_norm: Norm
-    gate: Linear | None
-    up: Linear
-    down: Linear
-    scale: float
-    norm_first: bool  # False: each norm follows its residual sum, as in OPT-350m.
-
-
-class TopK(NamedTuple):
-    values: Tensor  # float32 [rows, k], best first; among equals, the lowest id first
-    token_ids: Tensor  # int64 [rows, k]
-    logsumexp: Tensor | None  # float32 [rows], over the whole row
-
-
-# (hidden [num_tokens, hidden_size], blocks, batch, rope, rows: int32, ascending) -> the last layer's output at `rows`.
-LayerStack = Callable[[Tensor, KVBlocks, AttentionBatch, Rope | None, Tensor], Tensor]
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "relu": functional.relu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
 
 
 class Ops(ABC):
@@ -115,8 +41,8 @@ class Ops(ABC):
 
     name: str
 
-    def unsupported(self, dtype: torch.dtype, head_dim: int, block_size: int) -> str | None:
-        """Why this backend cannot serve such a cache, or None if it can."""
+    def unsupported(self, dtype: torch.dtype, key_dim: int, value_dim: int, block_size: int) -> str | None:
+        """Why this backend cannot serve such a layer of a cache, or None if it can."""
         return None
 
     def empty_blocks(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -130,12 +56,18 @@ class Ops(ABC):
     ) -> Tensor:  # fmt: skip
         """Rotate the key, store key and value in their slots, and return the rotated query.
 
-        All three are `[num_tokens, heads, head_dim]`, in the cache's dtype.
+        All three are `[num_tokens, heads, key_dim or value_dim]`, in the cache's dtype.
         """
 
     @abstractmethod
-    def attention(self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, scale: float) -> Tensor:
-        """Causal attention of `[num_tokens, num_heads, head_dim]` queries over the cache, in the same shape."""
+    def read_kv(self, blocks: KVBlocks, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        """Copies of the keys and values in these int64 slots, as `[len(slots), num_kv_heads, key_dim or value_dim]`."""
+
+    @abstractmethod
+    def attention(
+        self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
+    ) -> Tensor:
+        """Causal attention of `[num_tokens, num_heads, key_dim]` queries: `[num_tokens, num_heads, value_dim]`."""
 
     def copy_blocks(self, blocks: KVBlocks, pairs: Tensor) -> None:
         """Copy in every layer. `pairs` is int32 `[n, 2]`, source then target; no target is also a source."""
@@ -145,22 +77,33 @@ class Ops(ABC):
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         """Normalize the last dimension."""
-        if norm.centered:
-            return functional.layer_norm(hidden, hidden.shape[-1:], norm.weight, norm.bias, norm.eps)
-        wide = hidden.float()
-        normed = (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + norm.eps)).to(hidden.dtype)
-        return normed if norm.weight is None else norm.weight * normed
+        wide = hidden.float() if hidden.dtype.itemsize < 4 else hidden
+        weight = None if norm.weight is None else norm.weight.to(wide.dtype) + norm.weight_offset
+        normalize = functional.layer_norm if norm.centered else functional.rms_norm
+        normed = normalize(wide, hidden.shape[-1:], weight, eps=norm.eps)
+        return (normed if norm.bias is None else normed + norm.bias).to(hidden.dtype)
 
     def add_norm(self, hidden: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """The norm of `hidden + residual`, and that sum."""
         total = hidden + residual
         return self.norm(total, norm), total
 
-    def silu_mul(self, gate: Tensor, up: Tensor) -> Tensor:
-        return functional.silu(gate) * up
+    def activate(self, hidden: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+        """`activation(hidden)`, times `factor` if there is one."""
+        activated = _ACTIVATIONS[activation](hidden)
+        return activated if factor is None else activated * factor
 
     def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
         return functional.linear(hidden, linear.weight, linear.bias)
+
+    def grouped_linear(self, hidden: Tensor, group_starts: Tensor, experts: Linear) -> Tensor:
+        """Expert `e` multiplies rows `group_starts[e]:group_starts[e + 1]` of `hidden`. `group_starts` is int32."""
+        output = hidden.new_empty((len(hidden), experts.weight.shape[1]))
+        for expert, (start, end) in enumerate(pairwise(group_starts.tolist())):
+            if start < end:
+                bias = None if experts.bias is None else experts.bias[expert]
+                output[start:end] = self.linear(hidden[start:end], Linear(experts.weight[expert], bias))
+        return output
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         """`linear` with a float32 result, which the caller may change and keep."""
@@ -171,10 +114,45 @@ class Ops(ABC):
         values, token_ids = logits.max(-1, keepdim=True) if k == 1 else logits.topk(k)
         return TopK(values, token_ids, logits.logsumexp(-1) if with_logsumexp else None)
 
-    def torch_multiplies_faster(self, hidden: Tensor) -> bool:
-        """Whether `linear` hands this input to torch, which a layer stack cannot."""
-        return False
+    def gated_delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor,
+        batch: StateBatch,
+    ) -> Tensor:  # fmt: skip
+        """Advance each sequence's state over its tokens, and return the outputs in the shape and dtype of `value`.
 
-    def layer_stack(self, layers: Sequence[LayerWeights], head_dim: int) -> LayerStack | None:
-        """One call that runs all these layers on the weights where they lie, or None if the backend has none."""
-        return None
+        `query` and `key` are `[num_tokens, num_key_heads, key_dim]`, and are scaled to unit length here. `value` is
+        `[num_tokens, num_heads, value_dim]`, where consecutive heads share a key head. `log_decay` and `beta` are
+        float32 `[num_tokens, num_heads]`, and `states` is contiguous float32 `[slots, num_heads, key_dim, value_dim]`.
+        """
+        query, key = (_unit_length(x).repeat_interleave(value.shape[1] // x.shape[1], dim=1) for x in (query, key))
+        query, output = query * query.shape[2] ** -0.5, value.new_empty(value.shape)
+        starts, lengths = batch.query_starts[:-1], batch.query_starts.diff()
+        for offset in range(int(lengths.max())):
+            tokens, slots = starts[lengths > offset] + offset, batch.slots[lengths > offset]
+            state = states[slots] * log_decay[tokens, :, None, None].exp()
+            error = value[tokens] - (state * key[tokens, :, :, None]).sum(2)
+            state += key[tokens, :, :, None] * (error * beta[tokens, :, None])[:, :, None]
+            output[tokens] = (state * query[tokens, :, :, None]).sum(2).to(output.dtype)
+            states[slots] = state
+        return output
+
+    # A model's own code calls these hundreds of times a step. A backend can check the weights once, here. The results
+    # take any leading dimensions, and keep the weights' memory alive.
+
+    def bind_linear(self, linear: Linear) -> Callable[[Tensor], Tensor]:
+        return partial(self.linear, linear=linear)
+
+    def bind_norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
+        return partial(self.norm, norm=norm)
+
+    def bind_mlp(self, mlp: MLP) -> Callable[[Tensor], Tensor]:
+        return partial(run_mlp, self, mlp)
+
+    def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
+        """A call that runs all these layers on the weights where they lie."""
+        return partial(run_layers, self, tuple(layers))
+
+
+def _unit_length(heads: Tensor) -> Tensor:
+    wide = heads.float()
+    return wide * torch.rsqrt(wide.pow(2).sum(-1, keepdim=True) + 1e-6)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hf_paged.ops.interface import AttentionBatch, KVBlocks, Ops, Rope
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import AttentionBatch, AttentionParams, KVBlocks, Rope
 
 # Bounds the gathered context and the mask of one attention call.
 _MAX_GATHERED_TOKENS = 1 << 15
@@ -19,12 +20,13 @@ class _Bucket(NamedTuple):
     tokens: Tensor  # [seqs, queries]
     blocks: Tensor  # [seqs, context]
     offsets: Tensor  # [seqs, context]
-    visible: Tensor  # [seqs, 1, queries, context]
+    distances: Tensor  # [seqs, 1, queries, context]: from the key's position to the query's
+    visible: Tensor  # In the same shape.
 
 
 class _Plan(NamedTuple):
     stored_tokens: Tensor | slice
-    buckets: list[_Bucket]
+    buckets: dict[tuple[int, int], list[_Bucket]]  # By window and chunk.
 
 
 class ReferenceOps(Ops):
@@ -37,58 +39,99 @@ class ReferenceOps(Ops):
         if rope is not None:
             query, key = _rotate(query, rope), _rotate(key, rope)
         cache = blocks.layers[layer]
-        block_size = cache.shape[3]
-        stored = _plan(batch, block_size).stored_tokens
+        block_size, stored = cache.shape[2], _plan(batch).stored_tokens
         slots = batch.slots[stored].long()
-        cache[slots // block_size, :, :, slots % block_size] = torch.stack((key[stored], value[stored]), dim=1)
+        cache[slots // block_size, :, slots % block_size] = torch.cat((key[stored], value[stored]), dim=2)
         return query
 
-    def attention(self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, scale: float) -> Tensor:
-        cache = blocks.layers[layer]
-        output = query.new_zeros(query.shape)
-        for bucket in _plan(batch, cache.shape[3]).buckets:
-            key, value = cache[bucket.blocks, :, :, bucket.offsets].permute(2, 0, 3, 1, 4)
-            attended = functional.scaled_dot_product_attention(
-                query[bucket.tokens].transpose(1, 2), key, value, bucket.visible, scale=scale, enable_gqa=True
-            )
+    def read_kv(self, blocks: KVBlocks, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        cache, key_dim = blocks.layers[layer], blocks.key_dims[layer]
+        both = cache[slots // cache.shape[2], :, slots % cache.shape[2]]
+        return both[..., :key_dim], both[..., key_dim:]
+
+    def attention(
+        self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
+    ) -> Tensor:
+        cache, key_dim = blocks.layers[layer], blocks.key_dims[layer]
+        output = query.new_zeros((*query.shape[:2], cache.shape[3] - key_dim))
+        for bucket in _buckets(batch, cache.shape[2], params):
+            key, value = cache[bucket.blocks, :, bucket.offsets].transpose(1, 2).tensor_split([key_dim], dim=3)
+            attended = _attend(query[bucket.tokens].transpose(1, 2), key, value, bucket, params)
             output[bucket.tokens] = attended.transpose(1, 2).to(output.dtype)
         return output
 
 
+def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket, params: AttentionParams) -> Tensor:
+    """All three are `[seqs, heads, tokens, features]`."""
+    if not params.soft_cap and params.sinks is None and params.alibi_slopes is None:
+        return functional.scaled_dot_product_attention(
+            query, key, value, bucket.visible, scale=params.scale, enable_gqa=True
+        )
+    wide, group = torch.promote_types(query.dtype, torch.float32), query.shape[1] // key.shape[1]
+    key, value = (x.to(wide).repeat_interleave(group, dim=1) for x in (key, value))
+    scores = query.to(wide) @ key.mT * params.scale
+    if params.soft_cap:
+        scores = (scores / params.soft_cap).tanh() * params.soft_cap
+    if params.alibi_slopes is not None:
+        scores = scores - params.alibi_slopes[:, None, None] * bucket.distances
+    scores = scores.masked_fill(~bucket.visible, -torch.inf)
+    total = scores.logsumexp(-1, keepdim=True)
+    if params.sinks is not None:
+        total = torch.logaddexp(total, params.sinks[:, None, None])
+    return (scores - total).exp().to(wide) @ value
+
+
 def _rotate(heads: Tensor, rope: Rope) -> Tensor:
-    first, second = heads.chunk(2, dim=-1)
-    cos, sin = rope.cos[:, None], rope.sin[:, None]
-    return torch.cat((first * cos - second * sin, second * cos + first * sin), dim=-1).to(heads.dtype)
+    cos, sin, half = rope.cos[:, None], rope.sin[:, None], rope.cos.shape[1]
+    first, second, rest = heads.tensor_split([half, 2 * half], dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1).to(heads.dtype)
 
 
-def _plan(batch: AttentionBatch, block_size: int) -> _Plan:
-    if isinstance(batch.plan, _Plan):
-        return batch.plan
-    starts, context_lens = batch.query_starts.tolist(), batch.context_lens.tolist()
-    alike: dict[tuple[int, int], list[int]] = defaultdict(list)
-    for seq, context_len in enumerate(context_lens):
-        if context_len:
-            alike[starts[seq + 1] - starts[seq], context_len.bit_length()].append(seq)
-    buckets = []
-    for (num_queries, context_bits), seqs in alike.items():
-        most = max(1, _MAX_GATHERED_TOKENS >> context_bits)
-        for first in range(0, len(seqs), most):
-            some = seqs[first : first + most]
-            buckets.append(_bucket(batch, some, num_queries, max(context_lens[seq] for seq in some), block_size))
-    batch.plan = _Plan(slice(None) if all(context_lens) else batch.slots >= 0, buckets)
+def _plan(batch: AttentionBatch) -> _Plan:
+    if not isinstance(batch.plan, _Plan):
+        batch.plan = _Plan(slice(None) if batch.context_lens.all() else batch.slots >= 0, {})
     return batch.plan
 
 
-def _bucket(batch: AttentionBatch, seqs: list[int], num_queries: int, width: int, block_size: int) -> _Bucket:
+def _buckets(batch: AttentionBatch, block_size: int, params: AttentionParams) -> list[_Bucket]:
+    known, span = _plan(batch).buckets, (params.window, params.chunk)
+    if span not in known:
+        starts = batch.query_starts.tolist()
+        alike: dict[tuple[int, int], list[tuple[int, int, int]]] = defaultdict(list)
+        for seq, context_len in enumerate(batch.context_lens.tolist()):
+            if context_len:
+                num_queries = starts[seq + 1] - starts[seq]
+                first = params.first_visible(context_len - num_queries)
+                alike[num_queries, (context_len - first).bit_length()].append((seq, first, context_len))
+        known[span] = []
+        for (num_queries, context_bits), seqs in alike.items():
+            most = max(1, _MAX_GATHERED_TOKENS >> context_bits)
+            for start in range(0, len(seqs), most):
+                known[span].append(_bucket(batch, seqs[start : start + most], num_queries, block_size, params))
+    return known[span]
+
+
+def _bucket(
+    batch: AttentionBatch, seqs: list[tuple[int, int, int]], num_queries: int, block_size: int, params: AttentionParams
+) -> _Bucket:
+    """`seqs` has each one's index, the first position that it reads, and its context length."""
     device = batch.slots.device
-    rows = torch.tensor(seqs, device=device)[:, None]
-    queries, columns = torch.arange(num_queries, device=device), torch.arange(width, device=device)
-    context_lens = batch.context_lens[rows].long()
+    rows, firsts, context_lens = torch.tensor(seqs, device=device).split(1, dim=1)
+    queries = torch.arange(num_queries, device=device)
+    columns = firsts + torch.arange(max(end - first for _, first, end in seqs), device=device)
+    query_positions = (context_lens - num_queries + queries)[:, None, :, None]
+    distances = query_positions - columns[:, None, None]
+    visible = distances >= 0
+    if params.window:
+        visible &= distances < params.window
+    if params.chunk:
+        visible &= distances <= query_positions % params.chunk
     # Padding repeats the last real token: an unused slot may hold NaN, which a mask does not hide.
     positions = torch.minimum(columns, context_lens - 1)
     return _Bucket(
         tokens=batch.query_starts[rows] + queries,
         blocks=batch.block_tables[batch.table_starts[rows] + positions // block_size].long(),
         offsets=positions % block_size,
-        visible=(columns <= (context_lens - num_queries + queries)[:, :, None])[:, None],
+        distances=distances,
+        visible=visible,
     )

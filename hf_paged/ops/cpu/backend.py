@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.ops import checks
-from hf_paged.ops.cpu import operands
+from hf_paged.ops.cpu import structs
 from hf_paged.ops.cpu.layer_stack import CpuLayerStack, can_stack
 from hf_paged.ops.cpu.memory import empty_in_huge_pages
 from hf_paged.ops.interface import AttentionBatch, KVBlocks, LayerStack, LayerWeights, Linear, Norm, Ops, Rope, TopK
@@ -66,14 +66,14 @@ class CpuOps(Ops):
     ) -> Tensor:  # fmt: skip
         cache = blocks.layers[layer]
         checks.check_cache(cache, "cpu")
-        indices = operands.checked_batch(self._native, batch, cache.shape[3])
+        indices = structs.checked_batch(self._native, batch, cache.shape[3])
         checks.check_query(query, cache, batch)
         checks.check_key_value(key, value, cache, batch)
         rope = rope and checks.checked_rope(rope, cache, batch)
         rotated = query if rope is None else query.new_empty(query.shape)
         tensors = _dense_heads(query), _dense_heads(key), _dense_heads(value), rotated
         self._build.write_kv(
-            *map(operands.heads, tensors), query.shape[1], indices, operands.rope(rope), operands.cache(cache),
+            *map(structs.heads, tensors), query.shape[1], indices, structs.rope(rope), structs.cache(cache),
             torch.get_num_threads(),
         )  # fmt: skip
         return rotated
@@ -81,12 +81,12 @@ class CpuOps(Ops):
     def attention(self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, scale: float) -> Tensor:
         cache = blocks.layers[layer]
         checks.check_cache(cache, "cpu")
-        indices = operands.checked_batch(self._native, batch, cache.shape[3])
+        indices = structs.checked_batch(self._native, batch, cache.shape[3])
         checks.check_query(query, cache, batch)
         query = _dense_heads(query)
         output = query.new_empty(query.shape)
         self._build.attention(
-            operands.heads(query), query.shape[1], indices, operands.cache(cache), scale, operands.rows(output),
+            structs.heads(query), query.shape[1], indices, structs.cache(cache), scale, structs.rows(output),
             torch.get_num_threads(),
         )  # fmt: skip
         return output
@@ -96,20 +96,20 @@ class CpuOps(Ops):
         for layer in layers:
             checks.check_cache(layer, "cpu")
         pairs = pairs.contiguous()
-        checks.check_tensor("pairs", pairs, operands.CPU, torch.int32, (None, 2))
-        self._native.copy_blocks(list(map(operands.cache, layers)), operands.indices(pairs), torch.get_num_threads())
+        checks.check_tensor("pairs", pairs, structs.CPU, torch.int32, (None, 2))
+        self._native.copy_blocks(list(map(structs.cache, layers)), structs.indices(pairs), torch.get_num_threads())
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         if not _can_norm(hidden, norm):
             return super().norm(hidden, norm)
-        return self._norm(hidden, operands.NO_ROWS, operands.NO_ROWS, norm)
+        return self._norm(hidden, structs.NO_ROWS, structs.NO_ROWS, norm)
 
     def add_norm(self, hidden: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         if not (_can_norm(hidden, norm) and checks.is_alike(residual, hidden)):
             return super().add_norm(hidden, residual, norm)
         addend = checks.as_rows(residual, hidden.shape[-1])
         total = addend.new_empty(addend.shape)
-        return self._norm(hidden, operands.rows(addend), operands.rows(total), norm), total.view(hidden.shape)
+        return self._norm(hidden, structs.rows(addend), structs.rows(total), norm), total.view(hidden.shape)
 
     def silu_mul(self, gate: Tensor, up: Tensor) -> Tensor:
         if not (checks.is_plain_activation(gate, "cpu") and checks.is_alike(up, gate)):
@@ -117,7 +117,7 @@ class CpuOps(Ops):
         gates, ups = checks.as_rows(gate, gate.shape[-1]), checks.as_rows(up, gate.shape[-1])
         output = gates.new_empty(gates.shape)
         self._build.silu_mul(
-            operands.rows(gates), operands.rows(ups), *gates.shape, operands.rows(output), torch.get_num_threads()
+            structs.rows(gates), structs.rows(ups), *gates.shape, structs.rows(output), torch.get_num_threads()
         )
         return output.view(gate.shape)
 
@@ -144,8 +144,8 @@ class CpuOps(Ops):
             logits.new_empty((num_rows, k), dtype=torch.int64),
             logits.new_empty(num_rows) if with_logsumexp else None,
         )
-        outputs = (*map(operands.address, best), k)
-        self._build.top_k(operands.rows(logits), num_rows, width, outputs, torch.get_num_threads())
+        outputs = (*map(structs.address, best), k)
+        self._build.top_k(structs.rows(logits), num_rows, width, outputs, torch.get_num_threads())
         return best
 
     def layer_stack(self, layers: Sequence[LayerWeights], head_dim: int) -> LayerStack | None:
@@ -158,15 +158,15 @@ class CpuOps(Ops):
         rows = checks.as_rows(hidden, hidden.shape[-1])
         output = rows.new_empty(rows.shape)
         self._build.norm(
-            operands.rows(rows), residual, *rows.shape, operands.norm(norm, rows.dtype), operands.rows(output), total,
+            structs.rows(rows), residual, *rows.shape, structs.norm(norm, rows.dtype), structs.rows(output), total,
             torch.get_num_threads(),
         )  # fmt: skip
         return output.view(hidden.shape)
 
     def _multiply(self, hidden: Tensor, linear: Linear, output: Tensor) -> Tensor:
         rows = checks.as_rows(hidden, hidden.shape[-1])
-        target = operands.rows(output.view(rows.shape[0], -1))
-        self._build.linear(operands.rows(rows), rows.shape[0], operands.linear(linear), target, torch.get_num_threads())
+        target = structs.rows(output.view(rows.shape[0], -1))
+        self._build.linear(structs.rows(rows), rows.shape[0], structs.linear(linear), target, torch.get_num_threads())
         return output
 
 

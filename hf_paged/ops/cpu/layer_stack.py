@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.ops import checks
-from hf_paged.ops.cpu import operands
+from hf_paged.ops.cpu import structs
 from hf_paged.ops.interface import DTYPES, AttentionBatch, KVBlocks, LayerWeights, Linear, Norm, Rope
 
 
@@ -56,16 +56,16 @@ class CpuLayerStack:
     ) -> Tensor:
         caches = list(blocks.layers)
         described = self._describe_caches(caches)
-        indices = operands.checked_batch(self._native, batch, caches[0].shape[3])
+        indices = structs.checked_batch(self._native, batch, caches[0].shape[3])
         shape = (batch.slots.shape[0], self._width)
-        checks.check_tensor("hidden", hidden, operands.CPU, self._dtype, shape, contiguous=False)
+        checks.check_tensor("hidden", hidden, structs.CPU, self._dtype, shape, contiguous=False)
         hidden, rows = checks.as_rows(hidden, self._width), rows.contiguous()
-        checks.check_tensor("rows", rows, operands.CPU, torch.int32, (None,))
+        checks.check_tensor("rows", rows, structs.CPU, torch.int32, (None,))
         rope = rope and checks.checked_rope(rope, caches[0], batch)
         output = hidden.new_empty((rows.shape[0], self._width))
         self._stack.run(
-            operands.rows(hidden), described, indices, operands.rope(rope), operands.indices(rows),
-            operands.rows(output), torch.get_num_threads(),
+            structs.rows(hidden), described, indices, structs.rope(rope), structs.indices(rows),
+            structs.rows(output), torch.get_num_threads(),
         )  # fmt: skip
         return output
 
@@ -73,12 +73,12 @@ class CpuLayerStack:
         first = caches[0]
         checks.check_cache(first, "cpu")
         shape = (first.shape[0], 2, self._num_kv_heads, first.shape[3], self._head_dim)
-        _, *sizes = operands.cache(first)
+        _, *sizes = structs.cache(first)
         for cache in caches:
             # This runs for every layer of every step, so the full check is only for a layer that fails a quick one.
             quick = cache.shape == shape and cache.dtype == self._dtype and cache.is_cpu and cache.is_contiguous()
             if not (quick and cache.data_ptr()):
-                checks.check_tensor("the cache", cache, operands.CPU, self._dtype, shape)
+                checks.check_tensor("the cache", cache, structs.CPU, self._dtype, shape)
         return [(cache.data_ptr(), *sizes) for cache in caches]
 
     def _describe(self, layer: LayerWeights) -> tuple[Any, ...]:
@@ -89,4 +89,4 @@ class CpuLayerStack:
     def _hold(self, module: Norm | Linear | None) -> tuple[Any, ...]:
         if module is not None:
             self._storages += [part.untyped_storage() for part in (module.weight, module.bias) if part is not None]
-        return operands.norm(module, self._dtype) if isinstance(module, Norm) else operands.linear(module)
+        return structs.norm(module, self._dtype) if isinstance(module, Norm) else structs.linear(module)
