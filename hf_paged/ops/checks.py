@@ -5,17 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hf_paged.ops.interface import DTYPES, AttentionBatch, Linear, Norm, Rope
+from hf_paged.ops.operands import DTYPES, AttentionBatch, AttentionParams, Linear, Norm, Rope, StateBatch
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def unsupported_cache(dtype: torch.dtype, head_dim: int, block_size: int) -> str | None:
-    """Why the native kernels cannot serve such a cache, or None if they can."""
+def unsupported_cache(
+    dtype: torch.dtype, key_dim: int, value_dim: int, block_size: int, max_head_dim: int
+) -> str | None:
+    """Why the native kernels cannot serve such a layer of a cache, or None if they can."""
     if dtype not in DTYPES:
         return f"the kernels take float32, bfloat16 or float16, not {dtype}"
-    if head_dim % 8 or not 8 <= head_dim <= 256:
-        return f"the head size must be a multiple of 8 up to 256, not {head_dim}"
+    for head_dim in (key_dim, value_dim):
+        if head_dim % 8 or not 8 <= head_dim <= max_head_dim:
+            return f"the head size must be a multiple of 8 up to {max_head_dim}, not {head_dim}"
     if block_size & (block_size - 1) or not 1 <= block_size <= 256:
         return f"the block size must be a power of two up to 256, not {block_size}"
     return None
@@ -38,14 +41,15 @@ def check_tensor(
         raise ValueError(f"{name} has no memory of its own: it is a {type(tensor).__name__}")
 
 
-def check_cache(cache: Tensor, device_type: str) -> None:
+def check_cache(cache: Tensor, key_dim: int, device_type: str, max_head_dim: int) -> None:
     """`cache` is one layer of `KVBlocks`."""
     if cache.device.type != device_type:
         raise ValueError(f"the cache must be on {device_type}, not on {cache.device}")
-    check_tensor("the cache", cache, cache.device, cache.dtype, (None, 2, None, None, None))
-    if not cache.shape[2]:
+    check_tensor("the cache", cache, cache.device, cache.dtype, (None, None, None, None))
+    _, num_kv_heads, block_size, width = cache.shape
+    if not num_kv_heads:
         raise ValueError("the cache has no heads")
-    if reason := unsupported_cache(cache.dtype, cache.shape[4], cache.shape[3]):
+    if reason := unsupported_cache(cache.dtype, key_dim, width - key_dim, block_size, max_head_dim):
         raise ValueError(reason)
 
 
@@ -57,26 +61,53 @@ def check_batch(batch: AttentionBatch, device: torch.device) -> None:
     check_tensor("table_starts", batch.table_starts, device, torch.int32, (num_seqs,))
 
 
-def check_query(query: Tensor, cache: Tensor, batch: AttentionBatch) -> None:
-    shape = (batch.slots.shape[0], None, cache.shape[4])
-    check_tensor("query", query, cache.device, cache.dtype, shape, contiguous=False)
-    if not query.shape[1] or query.shape[1] % cache.shape[2]:
-        raise ValueError(f"{query.shape[1]} query heads do not divide among {cache.shape[2]} key heads")
+def check_query(query: Tensor, cache: Tensor, key_dim: int, batch: AttentionBatch) -> None:
+    check_tensor("query", query, cache.device, cache.dtype, (batch.slots.shape[0], None, key_dim), contiguous=False)
+    if not query.shape[1] or query.shape[1] % cache.shape[1]:
+        raise ValueError(f"{query.shape[1]} query heads do not divide among {cache.shape[1]} key heads")
 
 
-def check_key_value(key: Tensor, value: Tensor, cache: Tensor, batch: AttentionBatch) -> None:
-    shape = (batch.slots.shape[0], cache.shape[2], cache.shape[4])
-    check_tensor("key", key, cache.device, cache.dtype, shape, contiguous=False)
-    check_tensor("value", value, cache.device, cache.dtype, shape, contiguous=False)
+def check_key_value(key: Tensor, value: Tensor, cache: Tensor, key_dim: int, batch: AttentionBatch) -> None:
+    heads = batch.slots.shape[0], cache.shape[1]
+    check_tensor("key", key, cache.device, cache.dtype, (*heads, key_dim), contiguous=False)
+    check_tensor("value", value, cache.device, cache.dtype, (*heads, cache.shape[3] - key_dim), contiguous=False)
 
 
-def checked_rope(rope: Rope, cache: Tensor, batch: AttentionBatch) -> Rope:
+def checked_rope(rope: Rope, cache: Tensor, key_dim: int, batch: AttentionBatch) -> Rope:
     """The same rotation, contiguous."""
     rope = Rope(rope.cos.contiguous(), rope.sin.contiguous())
-    shape = (batch.slots.shape[0], cache.shape[4] // 2)
-    check_tensor("rope.cos", rope.cos, cache.device, torch.float32, shape)
-    check_tensor("rope.sin", rope.sin, cache.device, torch.float32, shape)
+    check_tensor("rope.cos", rope.cos, cache.device, torch.float32, (batch.slots.shape[0], None))
+    check_tensor("rope.sin", rope.sin, cache.device, torch.float32, rope.cos.shape)
+    if 2 * rope.cos.shape[1] > key_dim:
+        raise ValueError(f"rope.cos must have at most {key_dim // 2} angles a token, not {rope.cos.shape[1]}")
     return rope
+
+
+def check_params(params: AttentionParams, num_heads: int, device: torch.device) -> None:
+    for name in ("window", "chunk", "soft_cap"):
+        if not 0 <= getattr(params, name) < 2**31:
+            raise ValueError(f"{name} must be at least 0 and below 2**31, not {getattr(params, name)}")
+    for name in ("sinks", "alibi_slopes"):
+        if (per_head := getattr(params, name)) is not None:
+            check_tensor(name, per_head, device, torch.float32, (num_heads,))
+
+
+def check_delta_rule(
+    query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor, batch: StateBatch
+) -> None:
+    """The arguments of `Ops.gated_delta_rule`, with the three activations in one dtype."""
+    device = states.device
+    check_tensor("states", states, device, torch.float32, (None, None, None, None))
+    _, num_heads, key_dim, value_dim = states.shape
+    check_tensor("value", value, device, value.dtype, (None, num_heads, value_dim), contiguous=False)
+    check_tensor("query", query, device, value.dtype, (len(value), None, key_dim), contiguous=False)
+    check_tensor("key", key, device, value.dtype, query.shape, contiguous=False)
+    if not key.shape[1] or num_heads % key.shape[1]:
+        raise ValueError(f"{num_heads} value heads do not divide among {key.shape[1]} key heads")
+    check_tensor("log_decay", log_decay, device, torch.float32, value.shape[:2], contiguous=False)
+    check_tensor("beta", beta, device, torch.float32, value.shape[:2], contiguous=False)
+    check_tensor("slots", batch.slots, device, torch.int32, (None,))
+    check_tensor("query_starts", batch.query_starts, device, torch.int32, (len(batch.slots) + 1,))
 
 
 def as_rows(tensor: Tensor, width: int) -> Tensor:
@@ -106,21 +137,27 @@ def is_alike(tensor: Tensor, like: Tensor) -> bool:
 
 def is_plain_weight(weight: Tensor | None, like: Tensor, shape: tuple[int, ...]) -> bool:
     """Whether `weight` is absent, or contiguous ordinary memory of this shape with the device and dtype of `like`."""
-    return weight is None or (
-        type(weight) in _PLAIN_TYPES
-        and weight.dtype == like.dtype
-        and weight.device == like.device
-        and weight.shape == shape
-        and weight.layout == torch.strided
-        and weight.is_contiguous()
-        and weight.data_ptr() != 0
-    )
+    return weight is None or (_is_ordinary(weight, like, shape) and weight.is_contiguous())
 
 
 def is_plain_norm(norm: Norm, like: Tensor, width: int) -> bool:
     return is_plain_weight(norm.weight, like, (width,)) and is_plain_weight(norm.bias, like, (width,))
 
 
-def is_plain_linear(linear: Linear, like: Tensor, out_features: int, in_features: int) -> bool:
+def is_plain_linear(linear: Linear, like: Tensor, *shape: int) -> bool:
+    """Whether the weight has this shape and one of its last two dimensions is dense, as the bias's last one is."""
     weight, bias = linear
-    return is_plain_weight(weight, like, (out_features, in_features)) and is_plain_weight(bias, like, (out_features,))
+    if not (_is_ordinary(weight, like, shape) and 1 in weight.stride()[-2:]):
+        return False
+    return bias is None or (_is_ordinary(bias, like, shape[:-1]) and bias.stride(-1) == 1)
+
+
+def _is_ordinary(weight: Tensor, like: Tensor, shape: tuple[int, ...]) -> bool:
+    return (
+        type(weight) in _PLAIN_TYPES
+        and weight.dtype == like.dtype
+        and weight.device == like.device
+        and weight.shape == shape
+        and weight.layout == torch.strided
+        and weight.data_ptr() != 0
+    )

@@ -1,28 +1,37 @@
 """Which backend serves a cache."""
 
 import warnings
+from collections.abc import Iterable
 from functools import cache
 
 import torch
 
-from hf_paged.ops.interface import DTYPES, Ops
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import DTYPES
 from hf_paged.ops.reference import ReferenceOps
 from hf_paged.ops.selfcheck import HeadShape, find_mismatch
 
 
-def select_ops(backend: str, devices: set[torch.device], shape: HeadShape) -> Ops:
-    """`auto` settles for the reference backend, with a warning, where a named backend raises."""
+def select_ops(
+    backend: str, devices: set[torch.device], dtype: torch.dtype, block_size: int, shapes: Iterable[HeadShape]
+) -> Ops:
+    """`auto` settles for the reference backend, with a warning, where a named backend raises.
+
+    `shapes` are those of the attention layers, of which there may be none.
+    """
     if backend == "reference":
         return ReferenceOps()
     kinds = sorted({device.type for device in devices})
     where = " and ".join(kinds)
     if backend not in ("auto", where):
         raise ValueError(f"backend={backend!r} cannot serve a model on {where}; move the model or use backend='auto'")
+    distinct = tuple(sorted(set(shapes)))
     try:
         ops = native_ops(where)
-        obstacle = ops.unsupported(shape.dtype, shape.head_dim, shape.block_size)
-        if shape.dtype not in DTYPES:
-            obstacle = f"the kernels take float32, bfloat16 and float16, not {shape.dtype}"
+        obstacles = (ops.unsupported(dtype, shape.key_dim, shape.value_dim, block_size) for shape in distinct)
+        obstacle = next(filter(None, obstacles), None)
+        if dtype not in DTYPES:
+            obstacle = f"the kernels take float32, bfloat16 and float16, not {dtype}"
     except (ImportError, LookupError) as error:
         obstacle = str(error)
     if obstacle:
@@ -32,7 +41,7 @@ def select_ops(backend: str, devices: set[torch.device], shape: HeadShape) -> Op
         return ReferenceOps()
     if where == "cuda":
         for device in devices:
-            if mismatch := _first_use_mismatch(device, shape):
+            if mismatch := _first_use_mismatch(device, dtype, block_size, distinct):
                 warnings.warn(
                     f"HF_PAGED'S CUDA KERNELS FAILED THEIR CHECK ON {device}: {mismatch}. The slower reference backend "
                     "serves instead. Please report this with the output of `hf-paged check`.",
@@ -56,5 +65,7 @@ def native_ops(device_type: str) -> Ops:
 
 
 @cache
-def _first_use_mismatch(device: torch.device, shape: HeadShape) -> str | None:
-    return find_mismatch(native_ops(device.type), device, shape)
+def _first_use_mismatch(
+    device: torch.device, dtype: torch.dtype, block_size: int, shapes: tuple[HeadShape, ...]
+) -> str | None:
+    return find_mismatch(native_ops(device.type), device, dtype, block_size, shapes)

@@ -7,14 +7,15 @@ from hf_paged.cli import machine, main
 from hf_paged.cli.checks import generation, report
 from hf_paged.cli.checks.speed import Step
 from hf_paged.ops.cpu import CpuOps
+from hf_paged.ops.selfcheck import HeadShape
 
 
 @pytest.fixture
 def check(monkeypatch, capsys):
     """Runs the command on the CPU, with small shapes. Returns its status, its output and the checks that failed."""
     monkeypatch.setattr(machine, "default_device", lambda: torch.device("cpu"))
-    monkeypatch.setattr(report, "HEADS", ((2, 1, 8, 16),))
-    monkeypatch.setattr(report, "TIMED_HEADS", (4, 2, 16, 16))
+    monkeypatch.setattr(report, "HEADS", ((16, (HeadShape(2, 1, 8, 8),)),))
+    monkeypatch.setattr(report, "TIMED_HEADS", HeadShape(4, 2, 16, 16))
     monkeypatch.setitem(report.TIMED_STEPS, "cpu", (Step(2, 1, 40), Step(2, 40, 40)))
 
     def run():

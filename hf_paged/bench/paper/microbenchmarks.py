@@ -13,7 +13,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from hf_paged.bench.serving.hardware import Hardware
 from hf_paged.engine.config import PagedConfig
 from hf_paged.engine.request import Request
-from hf_paged.ops.interface import AttentionBatch, KVBlocks, Linear, Ops
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import AttentionBatch, AttentionParams, KVBlocks, Linear
 from hf_paged.ops.selection import select_ops
 from hf_paged.ops.selfcheck import HeadShape
 from hf_paged.patching.patch import patch
@@ -43,15 +44,15 @@ class Microbenchmarks:
         """Seconds for one layer of a decode step, with the blocks in a random order."""
         ops, device, table_len = self._ops(block_size), self._model.device, context_len // block_size
         num_blocks = num_sequences * table_len
-        layer = ops.empty_blocks((num_blocks, 2, _HEADS, block_size, _HEAD_DIM), self._model.dtype, device)
+        layer = ops.empty_blocks((num_blocks, _HEADS, block_size, 2 * _HEAD_DIM), self._model.dtype, device)
         rows = torch.arange(num_sequences + 1, dtype=torch.int32, device=device)
         tables = torch.randperm(num_blocks, generator=torch.Generator().manual_seed(0)).to(device, torch.int32)
         slots = tables[table_len - 1 :: table_len] * block_size + block_size - 1
         context_lens = torch.full_like(slots, context_len)
         batch = AttentionBatch(slots, rows, context_lens, rows[:-1] * table_len, tables, 1, context_len)
         query = self._ones(num_sequences, _HEADS, _HEAD_DIM)
-        blocks = KVBlocks([layer.fill_(1)])
-        return self._seconds(lambda: ops.attention(query, blocks, 0, batch, 1 / math.sqrt(_HEAD_DIM)))
+        blocks, params = KVBlocks([layer.fill_(1)], [_HEAD_DIM]), AttentionParams(1 / math.sqrt(_HEAD_DIM))
+        return self._seconds(lambda: ops.attention(query, blocks, 0, batch, params))
 
     def torch_attention(self, num_sequences: int, context_len: int) -> float:
         """The same work for torch's kernel, on contiguous tensors."""
@@ -79,8 +80,8 @@ class Microbenchmarks:
         return patch(self._model, config).engine
 
     def _ops(self, block_size: int) -> Ops:
-        shape = HeadShape(self._model.dtype, _HEADS, _HEADS, _HEAD_DIM, block_size)
-        return select_ops("auto", {self._model.device}, shape)
+        shape = HeadShape(_HEADS, _HEADS, _HEAD_DIM, _HEAD_DIM)
+        return select_ops("auto", {self._model.device}, self._model.dtype, block_size, [shape])
 
     def _seconds(self, work: Callable[[], Any]) -> float:
         """The median, after one call to warm up."""

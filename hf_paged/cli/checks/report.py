@@ -6,13 +6,14 @@ from functools import partial
 import torch
 
 from hf_paged.cli.checks import generation, speed
-from hf_paged.ops.interface import DTYPES, Ops
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import DTYPES
 from hf_paged.ops.selection import native_ops
 from hf_paged.ops.selfcheck import HeadShape, kernel_errors, tolerance
 
-# Query heads, key/value heads, head size, block size. On a GPU the last takes the general kernel in every dtype.
-HEADS = ((9, 3, 64, 16), (2, 2, 128, 16), (2, 1, 40, 4))
-TIMED_HEADS = (32, 8, 128, 16)
+# A block size, and the heads to check with it. On a GPU the last take the general kernel in every dtype.
+HEADS = ((16, (HeadShape(9, 3, 64, 64), HeadShape(2, 2, 128, 128))), (4, (HeadShape(2, 1, 40, 24),)))
+TIMED_HEADS, TIMED_BLOCK_SIZE = HeadShape(32, 8, 128, 128), 16
 # Decode, then a prompt. The decode step's cache is larger than most processors' own.
 TIMED_STEPS = {
     "cuda": (speed.Step(32, 1, 2048), speed.Step(4, 2048, 2048)),
@@ -48,20 +49,20 @@ class Report:
                 self._attempt(label, partial(self._generation, label, family, with_graphs))
         if not on_gpu:
             print("  -     CUDA graphs do not apply on a CPU")
-        shape = HeadShape(torch.float16 if on_gpu else torch.bfloat16, *TIMED_HEADS)
+        dtype, shape = torch.float16 if on_gpu else torch.bfloat16, TIMED_HEADS
         print(
-            f"\nAttention against torch's SDPA on contiguous memory: {_name(shape.dtype)}, "
-            f"{shape.num_heads} heads of {shape.head_dim}, {shape.num_kv_heads} for keys and values"
+            f"\nAttention against torch's SDPA on contiguous memory: {_name(dtype)}, "
+            f"{shape.num_heads} heads of {shape.key_dim}, {shape.num_kv_heads} for keys and values"
         )
         for step in TIMED_STEPS[self._device.type]:
             kind = "decode" if step.num_queries == 1 else "prompt"
             label = f"{kind}, batch {step.batch_size}, context {step.context_len}"
-            self._attempt(label, partial(self._speed, label, ops, shape, step))
+            self._attempt(label, partial(self._speed, label, ops, dtype, step))
 
     def _kernels(self, ops: Ops, dtype: torch.dtype) -> None:
         errors: dict[str, list[float]] = {}
-        for heads in HEADS:
-            for kernel, error in kernel_errors(ops, self._device, HeadShape(dtype, *heads)):
+        for block_size, shapes in HEADS:
+            for kernel, error in kernel_errors(ops, self._device, dtype, block_size, shapes):
                 errors.setdefault(kernel, []).append(error)
         for kernel, found in errors.items():
             # Python's `max` may pass over a NaN.
@@ -70,9 +71,9 @@ class Report:
     def _generation(self, label: str, family: str, with_graphs: bool) -> None:
         self._judge(label, generation.generation_error(family, self._device, with_graphs), generation.TOLERANCE)
 
-    def _speed(self, label: str, ops: Ops, shape: HeadShape, step: speed.Step) -> None:
-        times = speed.time_attention(ops, self._device, shape, step)
-        self._judge(label, times.error, tolerance(shape.dtype))
+    def _speed(self, label: str, ops: Ops, dtype: torch.dtype, step: speed.Step) -> None:
+        times = speed.time_attention(ops, self._device, dtype, TIMED_BLOCK_SIZE, TIMED_HEADS, step)
+        self._judge(label, times.error, tolerance(dtype))
         print(f"        paged {times.paged_seconds * 1e3:.3f} ms, SDPA {times.sdpa_seconds * 1e3:.3f} ms")
         if step.num_queries == 1:
             read, copied = (

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from hf_paged.ops.interface import KVBlocks, Ops
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import AttentionParams, KVBlocks
 from hf_paged.ops.selfcheck import HeadShape, dense_batch
 
 
@@ -25,8 +26,11 @@ class AttentionTimes(NamedTuple):
     cache_bytes: int
 
 
-def time_attention(ops: Ops, device: torch.device, shape: HeadShape, step: Step) -> AttentionTimes:
-    dtype, num_heads, num_kv_heads, head_dim, block_size = shape
+def time_attention(
+    ops: Ops, device: torch.device, dtype: torch.dtype, block_size: int, shape: HeadShape, step: Step
+) -> AttentionTimes:
+    """The keys and values of `shape` must be equally wide."""
+    num_heads, num_kv_heads, head_dim, _ = shape
     batch_size, num_queries, context_len = step
     generator = torch.Generator(device).manual_seed(0)
     query, key, value = (
@@ -35,7 +39,8 @@ def time_attention(ops: Ops, device: torch.device, shape: HeadShape, step: Step)
     )
     num_blocks = batch_size * -(-context_len // block_size)
     tables = torch.randperm(num_blocks, generator=generator, device=device).int().view(batch_size, -1)
-    blocks = KVBlocks([ops.empty_blocks((num_blocks, 2, num_kv_heads, block_size, head_dim), dtype, device)])
+    layer = ops.empty_blocks((num_blocks, num_kv_heads, block_size, 2 * head_dim), dtype, device)
+    blocks = KVBlocks([layer], [head_dim])
     # Without RoPE the write makes no use of a query, so the key stands in for it.
     ops.write_kv(key, key, value, blocks, 0, dense_batch(((context_len,) * 2,) * batch_size, tables, block_size), None)
     batch = dense_batch(((num_queries, context_len),) * batch_size, tables, block_size)
@@ -44,7 +49,7 @@ def time_attention(ops: Ops, device: torch.device, shape: HeadShape, step: Step)
         dense[0] = dense[0].view(batch_size, num_kv_heads, -1, head_dim)
 
     def paged() -> torch.Tensor:
-        return ops.attention(query, blocks, 0, batch, head_dim**-0.5)
+        return ops.attention(query, blocks, 0, batch, AttentionParams(head_dim**-0.5))
 
     def sdpa() -> torch.Tensor:
         return scaled_dot_product_attention(dense[0], dense[1], dense[2], is_causal=num_queries > 1, enable_gqa=True)
