@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 namespace hf_paged::cuda {
 
@@ -13,19 +14,20 @@ struct Stream {
   void* handle;
 };
 
-// [num_tokens, num_heads, head_dim]. Each head is contiguous and starts on a 16-byte boundary.
+// [num_tokens, num_heads, head_dim]. Each head is contiguous and, but for the delta rule's, starts on a 16-byte
+// boundary.
 struct Heads {
   const void* data;
   int num_heads;
   int64_t token_stride, head_stride;
 };
 
-// One layer's [num_blocks, 2, num_kv_heads, block_size, head_dim]; each tile is row-major. The kernels read its
-// address from device memory and never learn its length, so that a captured graph survives a new pool.
+// One layer's [num_blocks, num_kv_heads, block_size, key_dim + value_dim], a token's key before its value. The kernels
+// read its address from device memory and never learn its length, so that a captured graph survives a new pool.
 struct Cache {
   void* const* address;
   DType dtype;
-  int num_kv_heads, block_bits, head_dim;  // block_size is 1 << block_bits.
+  int num_kv_heads, block_bits, key_dim, value_dim;  // block_size is 1 << block_bits.
 };
 
 // See `AttentionBatch`. The longest context is absent on purpose: it changes between the replays of a graph.
@@ -38,25 +40,33 @@ struct WriteKvArgs {
   Heads query, key, value;
   Cache cache;
   Batch batch;
-  const float *cos, *sin;  // [num_tokens, head_dim / 2]; null for no rotation, and then the query is left alone.
+  const float *cos, *sin;  // [num_tokens, num_angles]. On 16-byte boundaries if `num_angles` is a multiple of 4.
+  int num_angles;          // With none, the query is left alone.
   void* rotated_query;     // Contiguous.
+};
+
+// See `AttentionParams` in Python. Zero or null turns a part off, but no window or chunk is one of INT32_MAX positions.
+struct Scoring {
+  float scale;
+  int window, chunk;
+  float soft_cap;
+  const float *sinks, *alibi_slopes;
 };
 
 struct AttentionArgs {
   Heads query;
   Cache cache;
   Batch batch;
-  float scale;
+  Scoring scoring;
   void* output;      // Contiguous.
   float* workspace;  // As long as `attention_workspace_floats` says.
 };
 
 struct CopyBlocksArgs {
-  void* const* layers;  // Null for a layer on another device.
-  int num_layers;
-  const int32_t* pairs;  // [num_pairs, 2]: source, target.
+  void* const* layers;           // Null for a layer on another device.
+  std::vector<int> block_bytes;  // For each layer.
+  const int32_t* pairs;          // [num_pairs, 2]: source, target.
   int num_pairs;
-  int64_t block_bytes;
 };
 
 // [num_rows, width]. Each row is contiguous.
@@ -75,15 +85,46 @@ struct NormArgs {
   RowShape shape;
   Rows hidden, residual;      // With no residual, `total` is not written.
   const void *weight, *bias;  // Either may be null.
-  float eps;
+  float weight_offset, eps;
   bool centered;
   void *output, *total;  // Contiguous.
 };
 
-struct SiluMulArgs {
+enum class Activation { kSilu, kRelu, kGelu, kGeluTanh };  // In the order of Python's `Activation`.
+
+struct ActivateArgs {
   RowShape shape;
-  Rows gate, up;
+  Rows hidden, factor;  // The factor may be null.
+  Activation activation;
   void* output;  // Contiguous.
+};
+
+// [num_experts, out_features, in_features]. One of the last two strides is 1.
+struct ExpertWeights {
+  const void* data;
+  int num_experts, out_features;
+  int64_t expert_stride, out_stride, in_stride;
+};
+
+struct GroupedLinearArgs {
+  RowShape shape;  // Of `hidden`.
+  Rows hidden;
+  const int32_t* group_starts;  // [num_experts + 1]
+  ExpertWeights weights;
+  Rows bias;     // A row for each expert, or null.
+  void* output;  // Contiguous.
+};
+
+// See `Ops.gated_delta_rule`. All but the three `Heads` are contiguous.
+struct DeltaRuleArgs {
+  DType dtype;
+  Heads query, key, value;
+  int key_dim, value_dim;  // Keys have at most 256 features.
+  const float *log_decay, *beta;
+  float* states;
+  const int32_t *query_starts, *slots;
+  int num_seqs;
+  void* output;
 };
 
 struct DeviceInfo {
@@ -95,10 +136,13 @@ struct DeviceInfo {
 // All of these throw std::runtime_error when CUDA reports a failure.
 DeviceInfo device_info(int device);
 void write_kv(Stream stream, const WriteKvArgs& args);
-int64_t attention_workspace_floats(int device, const Heads& query, const Cache& cache, const Batch& batch);
+int64_t attention_workspace_floats(int device, const Heads& query, const Cache& cache, const Batch& batch,
+                                   const Scoring& scoring);
 void attention(Stream stream, const AttentionArgs& args);
 void copy_blocks(Stream stream, const CopyBlocksArgs& args);
 void norm(Stream stream, const NormArgs& args);
-void silu_mul(Stream stream, const SiluMulArgs& args);
+void activate(Stream stream, const ActivateArgs& args);
+void grouped_linear(Stream stream, const GroupedLinearArgs& args);
+void gated_delta_rule(Stream stream, const DeltaRuleArgs& args);
 
 }  // namespace hf_paged::cuda

@@ -19,6 +19,11 @@ void unpack(py::handle source, Pointee*& field) {
 }
 
 void unpack(py::handle source, DType& field) { field = static_cast<DType>(source.cast<int>()); }
+void unpack(py::handle source, Activation& field) { field = static_cast<Activation>(source.cast<int>()); }
+
+void unpack(py::handle source, std::vector<int>& field) {
+  for (py::handle item : source) field.push_back(item.cast<int>());
+}
 
 template <typename... Fields>
 void unpack_fields(py::handle source, Fields&... fields);
@@ -29,7 +34,7 @@ void unpack(py::handle source, Rows& r) { unpack_fields(source, r.data, r.stride
 void unpack(py::handle source, RowShape& s) { unpack_fields(source, s.dtype, s.num_rows, s.width); }
 
 void unpack(py::handle source, Cache& c) {
-  unpack_fields(source, c.address, c.dtype, c.num_kv_heads, c.block_bits, c.head_dim);
+  unpack_fields(source, c.address, c.dtype, c.num_kv_heads, c.block_bits, c.key_dim, c.value_dim);
 }
 
 void unpack(py::handle source, Batch& b) {
@@ -37,23 +42,43 @@ void unpack(py::handle source, Batch& b) {
                 b.num_seqs, b.max_query_len);
 }
 
+void unpack(py::handle source, Scoring& s) {
+  unpack_fields(source, s.scale, s.window, s.chunk, s.soft_cap, s.sinks, s.alibi_slopes);
+}
+
+void unpack(py::handle source, ExpertWeights& w) {
+  unpack_fields(source, w.data, w.num_experts, w.out_features, w.expert_stride, w.out_stride, w.in_stride);
+}
+
 void unpack(py::handle source, WriteKvArgs& a) {
-  unpack_fields(source, a.query, a.key, a.value, a.cache, a.batch, a.cos, a.sin, a.rotated_query);
+  unpack_fields(source, a.query, a.key, a.value, a.cache, a.batch, a.cos, a.sin, a.num_angles, a.rotated_query);
 }
 
 void unpack(py::handle source, AttentionArgs& a) {
-  unpack_fields(source, a.query, a.cache, a.batch, a.scale, a.output, a.workspace);
+  unpack_fields(source, a.query, a.cache, a.batch, a.scoring, a.output, a.workspace);
 }
 
 void unpack(py::handle source, CopyBlocksArgs& a) {
-  unpack_fields(source, a.layers, a.num_layers, a.pairs, a.num_pairs, a.block_bytes);
+  unpack_fields(source, a.layers, a.block_bytes, a.pairs, a.num_pairs);
 }
 
 void unpack(py::handle source, NormArgs& a) {
-  unpack_fields(source, a.shape, a.hidden, a.residual, a.weight, a.bias, a.eps, a.centered, a.output, a.total);
+  unpack_fields(source, a.shape, a.hidden, a.residual, a.weight, a.bias, a.weight_offset, a.eps, a.centered, a.output,
+                a.total);
 }
 
-void unpack(py::handle source, SiluMulArgs& a) { unpack_fields(source, a.shape, a.gate, a.up, a.output); }
+void unpack(py::handle source, ActivateArgs& a) {
+  unpack_fields(source, a.shape, a.hidden, a.factor, a.activation, a.output);
+}
+
+void unpack(py::handle source, GroupedLinearArgs& a) {
+  unpack_fields(source, a.shape, a.hidden, a.group_starts, a.weights, a.bias, a.output);
+}
+
+void unpack(py::handle source, DeltaRuleArgs& a) {
+  unpack_fields(source, a.dtype, a.query, a.key, a.value, a.key_dim, a.value_dim, a.log_decay, a.beta, a.states,
+                a.query_starts, a.slots, a.num_seqs, a.output);
+}
 
 template <typename... Fields>
 void unpack_fields(py::handle source, Fields&... fields) {
@@ -87,10 +112,14 @@ PYBIND11_MODULE(_cuda, module) {
   export_launcher(module, "attention", attention);
   export_launcher(module, "copy_blocks", copy_blocks);
   export_launcher(module, "norm", norm);
-  export_launcher(module, "silu_mul", silu_mul);
-  module.def("attention_workspace_floats", [](int device, py::handle query, py::handle cache, py::handle batch) {
-    return attention_workspace_floats(device, unpacked<Heads>(query), unpacked<Cache>(cache), unpacked<Batch>(batch));
-  });
+  export_launcher(module, "activate", activate);
+  export_launcher(module, "grouped_linear", grouped_linear);
+  export_launcher(module, "gated_delta_rule", gated_delta_rule);
+  module.def("attention_workspace_floats",
+             [](int device, py::handle query, py::handle cache, py::handle batch, py::handle scoring) {
+               return attention_workspace_floats(device, unpacked<Heads>(query), unpacked<Cache>(cache),
+                                                 unpacked<Batch>(batch), unpacked<Scoring>(scoring));
+             });
 }
 
 }  // namespace hf_paged::cuda

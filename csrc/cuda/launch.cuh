@@ -1,9 +1,12 @@
-// The launchers' common ground: the device, the checked launch and the choice of element type.
+// The launchers' common ground: the device, the checked launch, and the choice of element type and pack size.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
+
+#include <algorithm>
+#include <initializer_list>
 
 #include "cuda/api.h"
 
@@ -38,6 +41,18 @@ auto with_element_type(DType dtype, Body body) {
   if (dtype == DType::kFloat16) return body(__half());
   if (dtype == DType::kBFloat16) return body(__nv_bfloat16());
   return body(float());
+}
+
+template <typename T>
+constexpr int kWidePack = sizeof(uint4) / sizeof(T);
+
+// How many elements a thread can load at once from each of these rows of `width`: 16 bytes of them, or else one.
+template <typename T>
+int pack_size(int width, std::initializer_list<Rows> inputs) {
+  const auto aligned = [](const Rows& rows) {
+    return reinterpret_cast<uintptr_t>(rows.data) % sizeof(uint4) == 0 && rows.stride % kWidePack<T> == 0;
+  };
+  return width % kWidePack<T> == 0 && std::all_of(inputs.begin(), inputs.end(), aligned) ? kWidePack<T> : 1;
 }
 
 }  // namespace hf_paged::cuda

@@ -6,18 +6,22 @@ import pytest
 import torch
 from torch.nn import functional
 
-from hf_paged.ops.interface import KVBlocks, Norm
-from tests.ops.kernel_contract import KernelContract, dense_norm, every_dtype, random_norm
+from hf_paged.ops.operands import AttentionParams, KVBlocks, Linear, Norm, Rope, StateBatch
+from tests.ops.kernel_contract import (
+    LONG_VARIANTS,
+    STRIDES,
+    WEIGHT_LAYOUTS,
+    KernelContract,
+    both_paths,
+    dense_delta_rule,
+    dense_linear,
+    dense_norm,
+    every_dtype,
+    random_norm,
+)
 from tests.ops.paged_case import PagedCase, assert_close, make_batch, randn, rope_at
 
 sixteen_bits = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
-
-
-def fill_context(case, name, length):
-    """Give a new sequence its cached context without attending over it, which is slow in the emulator."""
-    span, *_ = case.grow(name, length)
-    key, value = case.keys[name].to(case.device), case.values[name].to(case.device)
-    case.ops.write_kv(key, key, value, case.blocks, case.LAYER, make_batch([span], case.block_size, case.device), None)
 
 
 class AttentionCorners:
@@ -27,8 +31,10 @@ class AttentionCorners:
     @pytest.mark.parametrize("head_dim", [64, 80, 96, 128])
     def test_prompts_span_several_tiles(self, ops, device, dtype, head_dim):
         case = PagedCase(ops, device, dtype, heads=3, kv_heads=1, head_dim=head_dim)
-        case.free.remove(0)  # Lookups past a context's end point at this block, so it must stay NaN.
-        fill_context(case, "a", 120)
+        case.free = [
+            block for block in case.free if block
+        ]  # Lookups past a context's end point at block 0: keep it NaN.
+        case.fill("a", 120)
         case.step(a=23, b=2, c=1, d=65)
         case.step(a=2, b=5)
         case.run(case.grow("a", 1), case.grow(None, 1), case.grow("d", 1))
@@ -39,9 +45,17 @@ class AttentionCorners:
         case = PagedCase(ops, device, dtype, heads=group_size, kv_heads=1, head_dim=64, num_slots=1024)
         lengths = {"a": 127, "b": 520, "c": 128}
         for name, length in lengths.items():
-            fill_context(case, name, length)
+            case.fill(name, length)
         case.step(a=1, b=1, c=1)
         case.run(case.grow("a", 2), case.grow(None, 1), case.grow("b", 1))
+
+    @sixteen_bits
+    def test_wide_keys_with_every_option(self, ops, device, dtype):
+        options = LONG_VARIANTS["all"] | {"window": 270}
+        case = PagedCase(ops, device, dtype, heads=2, kv_heads=1, head_dim=192, value_dim=128, rotary_dim=64, **options)
+        case.fill("a", 340)
+        case.step(a=10, b=1)
+        case.step(a=1)
 
 
 class CudaContract(KernelContract, AttentionCorners):
@@ -53,13 +67,14 @@ class CudaContract(KernelContract, AttentionCorners):
     @pytest.mark.parametrize("block_size", [1, 4, 256])
     def test_tiles_and_blocks_differ_in_size(self, ops, device, dtype, block_size):
         case = PagedCase(ops, device, dtype, heads=2, kv_heads=2, head_dim=64, block_size=block_size)
-        fill_context(case, "a", 250)
+        case.fill("a", 250)
         case.step(a=18)
         case.step(a=1)
 
-    @pytest.mark.parametrize(("dtype", "head_dim"), [(torch.float32, 24), (torch.float16, 64)])
-    def test_a_graph_follows_new_contexts_and_a_new_pool(self, ops, device, capture, dtype, head_dim):
-        case = PagedCase(ops, device, dtype, heads=4, kv_heads=2, head_dim=head_dim, num_slots=2304)
+    @both_paths
+    @pytest.mark.parametrize("options", [{}, LONG_VARIANTS["all"]], ids=["plain", "all"])
+    def test_a_graph_follows_new_contexts_and_a_new_pool(self, ops, device, capture, dtype, head_dim, options):
+        case = PagedCase(ops, device, dtype, heads=4, kv_heads=2, head_dim=head_dim, num_slots=2304, **options)
         case.step(short=9)
         batch = make_batch([None] * 3, 16, device)
         batch.block_tables = torch.zeros(256, dtype=torch.int32, device=device)
@@ -67,7 +82,7 @@ class CudaContract(KernelContract, AttentionCorners):
 
         def step():
             query = ops.write_kv(*fused.split(case.head_counts, dim=1), case.blocks, case.LAYER, batch, rope)
-            return ops.attention(query, case.blocks, case.LAYER, batch, case.scale)
+            return ops.attention(query, case.blocks, case.LAYER, batch, case.params)
 
         output, replay = capture(step)
 
@@ -86,7 +101,7 @@ class CudaContract(KernelContract, AttentionCorners):
         old_pool = case.blocks.layers[case.LAYER]
         case.blocks.replace(case.LAYER, old_pool.clone())
         old_pool.fill_(torch.nan)
-        fill_context(case, "long", 2000)
+        case.fill("long", 2000)
         check_replay("long", "new", "short")
 
     def test_an_empty_step(self, ops, device):
@@ -97,14 +112,65 @@ class CudaContract(KernelContract, AttentionCorners):
             batch, slots=none, query_starts=batch.query_starts[:1], context_lens=none, table_starts=none
         )
         heads = torch.empty(0, 2, 32, device=device)
-        query = ops.write_kv(heads, heads, heads, case.blocks, 0, batch, None)
-        assert ops.attention(query, case.blocks, 0, batch, 1.0).shape == heads.shape
+        query = ops.write_kv(heads, heads, heads, case.blocks, case.LAYER, batch, None)
+        assert ops.attention(query, case.blocks, case.LAYER, batch, case.params).shape == heads.shape
+
+    def test_a_rope_without_angles(self, ops, device):
+        case, heads, angles = PagedCase(ops, device), randn(1, 2, 32).to(device), torch.empty(1, 0, device=device)
+        batch = make_batch([([0], 0, 1)], 16, device)
+        assert torch.equal(
+            ops.write_kv(heads, heads, heads, case.blocks, case.LAYER, batch, Rope(angles, angles)), heads
+        )
 
     def test_copy_of_large_blocks(self, ops, device):
-        layer = randn(3, 2, 5, 256, 136)
-        blocks = KVBlocks([layer.to(device, copy=True)])
+        layer = randn(3, 5, 256, 272)
+        blocks = KVBlocks([layer.to(device, copy=True)], [136])
         ops.copy_blocks(blocks, torch.tensor([[2, 1]], dtype=torch.int32))
         assert torch.equal(blocks.layers[0].cpu(), layer[[0, 2, 2]])
+
+    def test_copy_of_more_layers_than_one_launch_takes(self, ops, device):
+        layers = [randn(2, 1 + seed % 3, 1, 16, seed=seed) for seed in range(130)]
+        blocks = KVBlocks([layer.to(device, copy=True) for layer in layers], [8] * 130)
+        ops.copy_blocks(blocks, torch.tensor([[1, 0]], dtype=torch.int32, device=device))
+        assert_close(torch.cat(blocks.layers, dim=1), torch.cat(layers, dim=1)[[1, 1]], torch.float32)
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+    @pytest.mark.parametrize("layout", WEIGHT_LAYOUTS)
+    @pytest.mark.parametrize(("out_features", "in_features"), [(72, 40), (9, 35)])
+    def test_a_graph_follows_new_groups(self, ops, device, capture, dtype, layout, out_features, in_features):
+        """There are many rows for three experts, and a graph must hold them too."""
+        hidden = randn(14, in_features, dtype=dtype).to(device)
+        weight = randn(3, out_features, in_features, dtype=dtype, seed=1, scale=0.15).to(device)
+        experts = Linear(WEIGHT_LAYOUTS[layout](weight), randn(3, out_features, dtype=dtype, seed=2).to(device))
+        starts = torch.tensor([0, 14, 14, 14], dtype=torch.int32, device=device)
+        output, replay = capture(lambda: ops.grouped_linear(hidden, starts, experts))
+        starts[1:3] = torch.tensor([3, 4])
+        replay()
+        expected = map(dense_linear, hidden.split([3, 1, 10]), map(Linear, *experts))
+        assert_close(output, torch.cat(list(expected)), dtype)
+
+    @pytest.mark.parametrize("strides", STRIDES)
+    def test_experts_on_strided_rows(self, ops, device, strides):
+        hidden, weight = STRIDES[strides](randn(3, 40).to(device)), randn(1, 8, 40, seed=1, scale=0.15).to(device)
+        output = ops.grouped_linear(
+            hidden, torch.tensor([0, 3], dtype=torch.int32, device=device), Linear(weight, None)
+        )
+        assert_close(output, dense_linear(hidden, Linear(weight[0], None)), torch.float32)
+
+    def test_a_graph_follows_new_states_over_a_long_prompt(self, ops, device, capture):
+        heads = [randn(37, 1, 24, seed=seed) for seed in range(3)]
+        gates = [-randn(37, 1, seed=3, scale=0.1).abs(), randn(37, 1, seed=4).sigmoid()]
+        inputs, first_states = [part.to(device) for part in heads + gates], randn(3, 1, 24, 24, seed=5)
+        states = first_states.to(device, copy=True)
+        batch = StateBatch(*(torch.tensor(x, dtype=torch.int32, device=device) for x in ([0, 1, 37], [0, 1])))
+        output, replay = capture(lambda: ops.gated_delta_rule(*inputs, states, batch))
+        states.copy_(first_states)
+        batch.query_starts[1], batch.slots[0] = 37, 2  # Which leaves the second sequence without tokens.
+        replay()
+        expected, last_state = dense_delta_rule(*(part[:, 0] for part in heads + gates), first_states[2, 0])
+        assert_close(output[:, 0], expected, torch.float32)
+        assert_close(states[2, 0], last_state, torch.float32)
+        assert torch.equal(states[:2].cpu(), first_states[:2])
 
     @every_dtype
     @pytest.mark.parametrize("width", [4104, 4099])
@@ -112,7 +178,7 @@ class CudaContract(KernelContract, AttentionCorners):
         first, second = (randn(2, width, dtype=dtype, seed=seed).to(device) for seed in (3, 4))
         norm = random_norm(width, dtype, True, device)
         assert_close(ops.add_norm(first, second, norm)[0], dense_norm(first + second, norm), dtype)
-        assert_close(ops.silu_mul(first, second), (functional.silu(first.double()) * second).cpu(), dtype)
+        assert_close(ops.activate(first, "silu", second), (functional.silu(first.double()) * second).cpu(), dtype)
 
     @sixteen_bits
     def test_every_value_rounds_as_in_torch(self, ops, device, dtype):
@@ -122,23 +188,45 @@ class CudaContract(KernelContract, AttentionCorners):
         torch.testing.assert_close(total.cpu(), values + addends, atol=0, rtol=0, equal_nan=True)
 
     def test_bad_arguments_never_reach_a_kernel(self, ops, device):
-        blocks, batch = PagedCase(ops, device).blocks, make_batch([([0], 0, 2)], 16, device)
-        heads = torch.zeros(2, 2, 32, device=device)
-        shifted = functional.pad(blocks.layers[0].flatten(), (1, 0))[1:].view_as(blocks.layers[0])
-        uneven = KVBlocks([blocks.layers[0], blocks.layers[1][:3]])
+        cache, batch = torch.zeros(4, 2, 16, 64, device=device), make_batch([([0], 0, 2)], 16, device)
+        blocks, heads, plain = KVBlocks([cache], [32]), torch.zeros(2, 2, 32, device=device), AttentionParams(1.0)
+        shifted = KVBlocks([functional.pad(cache.flatten(), (1, 0))[1:].view_as(cache)], [32])
         pairs = torch.tensor([[0, 1]], dtype=torch.int32, device=device)
+        gates, states, state_batch = (
+            heads[..., 0],
+            torch.zeros(1, 2, 32, 32, device=device),
+            StateBatch(pairs[0], pairs[0, :1]),
+        )
+
+        def attend(query=heads, blocks=blocks, layer=0, batch=batch, **params):
+            ops.attention(query, blocks, layer, batch, plain._replace(**params))
+
+        def write(value=heads, rope=None):
+            ops.write_kv(heads, heads, value, blocks, 0, batch, rope)
+
+        def advance(value=heads, beta=gates, states=states):
+            ops.gated_delta_rule(heads, heads, value, gates, beta, states, state_batch)
+
         calls = {
-            "no layer 2": lambda: ops.attention(heads, blocks, 2, batch, 1.0),
-            "query must be torch.float32": lambda: ops.attention(heads.half(), blocks, 0, batch, 1.0),
-            "query must have shape": lambda: ops.attention(heads[:1], blocks, 0, batch, 1.0),
-            "16-byte boundary": lambda: ops.attention(heads, KVBlocks([shifted]), 0, batch, 1.0),
-            "slots must be torch.int32": lambda: ops.attention(
-                heads, blocks, 0, dataclasses.replace(batch, slots=batch.slots.long()), 1.0
-            ),
-            "value must have shape": lambda: ops.write_kv(heads, heads, heads[:, :1], blocks, 0, batch, None),
-            "rope.cos must": lambda: ops.write_kv(heads, heads, heads, blocks, 0, batch, rope_at([0], 32, device)),
+            "no layer 2": lambda: attend(layer=2),
+            "no layer -1": lambda: ops.read_kv(blocks, -1, pairs[0].long()),
+            "query must be torch.float32": lambda: attend(heads.half()),
+            "query must have shape": lambda: attend(heads[:1]),
+            "16-byte boundary": lambda: attend(blocks=shifted),
+            "a multiple of 8 up to 256, not 0": lambda: attend(blocks=KVBlocks([cache], [64])),
+            "slots must be torch.int32": lambda: attend(batch=dataclasses.replace(batch, slots=batch.slots.long())),
+            "window must be at least 0": lambda: attend(window=-1),
+            "sinks must have shape": lambda: attend(sinks=heads[0, 0]),
+            "alibi_slopes must be torch.float32": lambda: attend(alibi_slopes=gates[0].half()),
+            "value must have shape": lambda: write(heads[:, :1]),
+            "rope.cos must have shape": lambda: write(rope=rope_at([0], 32, device)),
+            "at most 16 angles": lambda: write(rope=rope_at([0, 1], 34, device)),
             "pairs must be torch.int32": lambda: ops.copy_blocks(blocks, pairs.long()),
-            "every layer on a device": lambda: ops.copy_blocks(uneven, pairs),
+            "same number of blocks": lambda: ops.copy_blocks(KVBlocks([cache, cache[:3]], [32, 32]), pairs),
+            "group_starts must have shape": lambda: ops.grouped_linear(heads[0], pairs[0], Linear(heads, None)),
+            r"value must have shape \[any, 2, 32": lambda: advance(heads[..., :8]),
+            "beta must be torch.float32": lambda: advance(beta=gates.half()),
+            "states must be contiguous": lambda: advance(states=states.mT),
         }
         for message, call in calls.items():
             with pytest.raises(ValueError, match=message):

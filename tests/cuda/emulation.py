@@ -50,7 +50,7 @@ class EmulatedOps(CudaOps):
 
     def __init__(self):
         self.library = os.environ.get(LIBRARY_VARIABLE) or build_emulated()
-        self.card = Card.SM80
+        self.card, self.is_capturing = Card.SM80, False
         self.switches = ctypes.CDLL(self.library)
         self.switches.count_launches.restype = self.switches.count_mma_instructions.restype = ctypes.c_int64
         self.switches.replay.restype = ctypes.c_char_p
@@ -67,6 +67,12 @@ class EmulatedOps(CudaOps):
 
     def _stream(self, device):
         return int(self.card), self.card + 1
+
+    def _is_capturing(self, device):
+        return self.is_capturing
+
+    def _capability(self, device):
+        return {Card.SM80: (8, 0), Card.SM75: (7, 5)}.get(self.card, (9, 0))
 
     def _empty(self, shape, dtype, device):
         """NaN, so that whatever a kernel fails to write shows."""
@@ -90,18 +96,22 @@ class EmulatedOps(CudaOps):
 
         Torch's own operations run at once and are not replayed. A new capture ends the former one.
         """
-        self.switches.set_capturing(True)
+        self._set_capturing(True)
         try:
             with _KeepTensors() as kept:
                 result = call()
         finally:
-            self.switches.set_capturing(False)
+            self._set_capturing(False)
 
         def replay(_alive=kept.tensors):
             if error := self.switches.replay():
                 raise RuntimeError(error.decode())
 
         return result, replay
+
+    def _set_capturing(self, on):
+        self.is_capturing = on
+        self.switches.set_capturing(on)
 
 
 class _KeepTensors(TorchFunctionMode):

@@ -1,15 +1,18 @@
 """The CUDA sources in the emulator. This shows their logic; it is no run on a card."""
 
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
+from torch.nn import functional
 
-from hf_paged.ops.interface import KVBlocks
+from hf_paged.ops.operands import KVBlocks, Linear
+from hf_paged.ops.selfcheck import HeadShape, find_mismatch
 from tests.cuda.cuda_contract import AttentionCorners, CudaContract
 from tests.cuda.emulation import Card
-from tests.ops.kernel_contract import random_norm
-from tests.ops.paged_case import PagedCase, randn
+from tests.ops.kernel_contract import WEIGHT_LAYOUTS, both_paths, dense_linear, random_norm
+from tests.ops.paged_case import PagedCase, assert_close, randn
 
 pytestmark = pytest.mark.cuda_emulated
 
@@ -54,8 +57,57 @@ def test_tensor_cores_serve_where_they_can(emulated_ops, device, card, dtype, he
     assert bool(ops.count("mma_instructions", lambda: case.step(a=1))) == expected
 
 
+def test_tensor_cores_serve_wide_keys(emulated_ops, device):
+    case = PagedCase(emulated_ops, device, torch.bfloat16, heads=1, kv_heads=1, head_dim=192, value_dim=128)
+    assert emulated_ops.count("mma_instructions", lambda: case.step(a=1))
+
+
+@pytest.mark.parametrize("span", [{"window": 60}, {"chunk": 64}], ids=["window", "chunk"])
+@pytest.mark.parametrize("num_queries", [1, 20])
+def test_work_does_not_grow_behind_a_window(emulated_ops, device, span, num_queries):
+    def count(counter, context_len):
+        case = PagedCase(emulated_ops, device, torch.float16, heads=1, kv_heads=1, head_dim=64, num_slots=1100, **span)
+        case.fill("a", context_len)
+        return emulated_ops.count(counter, lambda: case.step(a=num_queries))
+
+    assert count("mma_instructions", 1024) == count("mma_instructions", 64)
+    assert count("launches", 1024) == 2  # The write and one pass, with no splits to merge.
+
+
+@both_paths
+def test_every_kernel_passes_the_first_use_check(emulated_ops, device, dtype, head_dim):
+    assert find_mismatch(emulated_ops, device, dtype, 16, [HeadShape(1, 1, head_dim, head_dim)]) is None
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "layout", "counts", "expected"),
+    [
+        (Card.SM90_LARGE, torch.bfloat16, "plain", [2, 0, 10], "ours"),
+        (Card.SM90_LARGE, torch.bfloat16, "plain", [3, 0, 10], "grouped"),
+        (Card.SM90_LARGE, torch.bfloat16, "transposed", [0, 13, 0], "grouped"),
+        (Card.SM90_LARGE, torch.bfloat16, "sliced", [3, 9, 1], "grouped"),
+        (Card.SM90_LARGE, torch.bfloat16, "transposed-sliced", [3, 0, 10], "loop"),
+        (Card.SM90_LARGE, torch.float16, "plain", [3, 0, 10], "loop"),
+        (Card.SM80, torch.bfloat16, "plain", [3, 0, 10], "loop"),
+    ],
+)
+def test_which_matmul_serves_the_experts(emulated_ops, monkeypatch, card, dtype, layout, counts, expected):
+    ops, hidden = emulated_ops.on(card), randn(sum(counts), 16, dtype=dtype)
+    weight, bias = randn(3, 24, 16, dtype=dtype, seed=1, scale=0.25), randn(3, 24, dtype=dtype, seed=2, scale=0.5)
+    experts, starts = Linear(WEIGHT_LAYOUTS[layout](weight), bias), torch.tensor([0, *counts]).cumsum(0).int()
+    grouped_mm = Mock(wraps=functional.grouped_mm)
+    monkeypatch.setattr(functional, "grouped_mm", grouped_mm)
+
+    def multiply():
+        right = torch.cat(list(map(dense_linear, hidden.split(counts), map(Linear, weight, bias))))
+        assert_close(ops.grouped_linear(hidden, starts, experts), right, dtype)
+
+    assert ops.count("launches", multiply) == (expected == "ours")
+    assert grouped_mm.called == (expected == "grouped")
+
+
 def test_all_block_copies_take_one_launch(emulated_ops):
-    blocks = KVBlocks([torch.zeros(4, 2, 1, 2, 8) for _ in range(3)])
+    blocks = KVBlocks([torch.zeros(4, heads, 2, 16) for heads in (1, 3, 1)], [8] * 3)
     pairs = torch.tensor([[0, 1], [2, 3]], dtype=torch.int32)
     assert emulated_ops.count("launches", lambda: emulated_ops.copy_blocks(blocks, pairs)) == 1
 
@@ -65,13 +117,15 @@ def test_rowwise_operations_take_one_launch_each(emulated_ops):
     ops, rows, norm = emulated_ops, randn(2, 64), random_norm(64, torch.float32, True)
     assert ops.count("launches", lambda: ops.norm(rows, norm)) == 1
     assert ops.count("launches", lambda: ops.add_norm(rows, rows, norm)) == 1
-    assert ops.count("launches", lambda: ops.silu_mul(rows, rows)) == 1
+    assert ops.count("launches", lambda: ops.activate(rows, "silu", rows)) == 1
+    assert ops.count("launches", lambda: ops.activate(rows, "gelu")) == 1
 
 
 def test_a_refused_launch_raises(emulated_ops):
-    more_layers_than_a_grid_has_rows = KVBlocks([torch.zeros(2, 2, 1, 1, 8)] * 65536)
-    with pytest.raises(RuntimeError, match="CUDA failed in copy_blocks: invalid grid"):
-        emulated_ops.copy_blocks(more_layers_than_a_grid_has_rows, torch.tensor([[0, 1]], dtype=torch.int32))
+    ops = emulated_ops.on(Card.SM80)
+    ops._stream = lambda device: (int(Card.SM80), 99)
+    with pytest.raises(RuntimeError, match="CUDA failed in activate: the stream is not the current device's"):
+        ops.activate(randn(1, 8), "relu")
 
 
 def test_threads_launch_on_their_own_cards(emulated_ops, device):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from hf_paged.ops.cuda import CudaOps
-from hf_paged.ops.interface import KVBlocks
-from tests.cuda.cuda_contract import CudaContract, fill_context
+from hf_paged.ops.operands import KVBlocks
+from tests.cuda.cuda_contract import CudaContract
 from tests.ops.paged_case import PagedCase, randn
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA card")]
@@ -38,8 +38,8 @@ class TestCard(CudaContract):
 def test_a_step_of_a_large_model_on_a_side_stream(ops, device, kv_heads):
     with torch.cuda.stream(torch.cuda.Stream(device)):
         case = PagedCase(ops, device, torch.float16, heads=32, kv_heads=kv_heads, head_dim=128, num_slots=8192)
-        fill_context(case, "a", 4000)
-        fill_context(case, "b", 1000)
+        case.fill("a", 4000)
+        case.fill("b", 1000)
         case.step(a=1, b=300, c=513)
         case.step(a=1, b=1, c=1)
 
@@ -47,8 +47,8 @@ def test_a_step_of_a_large_model_on_a_side_stream(ops, device, kv_heads):
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")
 def test_a_second_card_serves_without_becoming_current(ops, device):
     second = torch.device("cuda", 1)
-    layer = randn(2, 2, 1, 16, 64)
-    blocks = KVBlocks([layer.to(device), layer.to(second)])
+    layer = randn(2, 1, 16, 128)
+    blocks = KVBlocks([layer.to(device), layer.to(second)], [64, 64])
     with torch.cuda.device(device):
         PagedCase(ops, second, torch.float16, head_dim=64).step(a=70, b=1)
         ops.copy_blocks(blocks, torch.tensor([[1, 0]], dtype=torch.int32, device=device))

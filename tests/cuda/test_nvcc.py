@@ -21,7 +21,7 @@ spec = importlib.util.spec_from_file_location("hf_paged._cuda", sys.argv[1])
 module = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
 try:
-    module.silu_mul((0, 0), (0, 1, 8), (0, 8), (0, 8), 0)
+    module.activate((0, 0), (0, 1, 8), (0, 8), (0, 8), 0, 0)
 except RuntimeError as error:
     print(error)
 """

@@ -14,15 +14,15 @@ template <typename T, int kWarpRows>
 class GeneralWarp {
  public:
   __device__ __forceinline__ GeneralWarp(const AttentionParams& params, const Work& work, int first_row)
-      : head_dim_(params.cache.head_dim) {
-    while (team_size_ * kFeaturePack < head_dim_) team_size_ *= 2;
+      : key_dim_(params.cache.key_dim), value_dim_(params.cache.value_dim) {
+    while (team_size_ * kFeaturePack < max(key_dim_, value_dim_)) team_size_ *= 2;
     team_ = threadIdx.x % kWarpSize / team_size_;
     feature_ = threadIdx.x % team_size_ * kFeaturePack;
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
       const T* query = head_at<T>(params.query, work.token(first_row + row), work.head(first_row + row));
-      if (has_features()) load_floats(query_[row], query + feature_);
-      visible_end_[row] = work.visible_end(first_row + row);
+      if (has_key_features()) load_floats(query_[row], query + feature_);
+      scorers_[row] = RowScorer::for_row(params.scoring, work, first_row + row);
       max_score_[row] = kNoScore;
     }
   }
@@ -30,8 +30,8 @@ class GeneralWarp {
   __device__ __forceinline__ void attend(const AttentionParams& params, const Work& work, int key_warp) {
     const CachedHead<T> cached(params.cache, blockIdx.y);
     const int num_teams = kWarpSize / team_size_, step_keys = num_teams * kTeamKeys;
-    const int key_end = visible_end_[kWarpRows - 1];
-    for (int first = work.key_begin + key_warp * step_keys; first < key_end; first += params.key_warps * step_keys) {
+    const int key_begin = max(work.key_begin, scorers_[0].visible_begin), key_end = scorers_[kWarpRows - 1].visible_end;
+    for (int first = key_begin + key_warp * step_keys; first < key_end; first += params.key_warps * step_keys) {
       int positions[kTeamKeys], blocks[kTeamKeys];
 #pragma unroll
       for (int k = 0; k < kTeamKeys; ++k) {  // A loop of its own, so that the lookups wait for memory together.
@@ -41,14 +41,15 @@ class GeneralWarp {
       Features keys[kTeamKeys] = {}, values[kTeamKeys] = {};  // Zeros stand in for unused slots, which may hold NaN.
 #pragma unroll
       for (int k = 0; k < kTeamKeys; ++k) {
-        if (positions[k] < key_end && has_features()) {
+        const bool is_used = positions[k] < key_end;
+        if (is_used && has_key_features())
           keys[k] = Features::load_input(cached.key(blocks[k], positions[k]) + feature_);
+        if (is_used && has_value_features())
           values[k] = Features::load_input(cached.value(blocks[k], positions[k]) + feature_);
-        }
       }
       float scores[kWarpRows][kTeamKeys];
       multiply_keys(scores, keys);
-      to_weights(scores, positions, params.scale_log2);
+      to_weights(scores, positions, params.scoring);
       add_values(scores, values);
     }
   }
@@ -67,9 +68,9 @@ class GeneralWarp {
 #pragma unroll
         for (int i = 0; i < kFeaturePack; ++i) output_[row][i] += __shfl_xor_sync(kAllLanes, output_[row][i], distance);
       }
-      float* state = warp_state<kWarpRows>(warp, row, head_dim_);
-      if (team_ == 0 && has_features()) store_floats(state + feature_, output_[row]);
-      if (team_ == 0 && feature_ == 0) store_weights(state, head_dim_, max_score, weight_sum_[row]);
+      float* state = warp_state<kWarpRows>(warp, row, value_dim_);
+      if (team_ == 0 && has_value_features()) store_floats(state + feature_, output_[row]);
+      if (team_ == 0 && feature_ == 0) store_weights(state, value_dim_, max_score, weight_sum_[row]);
     }
   }
 
@@ -77,8 +78,9 @@ class GeneralWarp {
   using Features = Pack<T, kFeaturePack>;
   static constexpr int kTeamKeys = 64 / sizeof(Features);  // Keeps 128 bytes of keys and values in flight a lane.
 
-  // A team is a power of two wide, so its last lanes may have none.
-  __device__ __forceinline__ bool has_features() const { return feature_ < head_dim_; }
+  // A team is a power of two wide and covers the wider of the two, so its last lanes may have none.
+  __device__ __forceinline__ bool has_key_features() const { return feature_ < key_dim_; }
+  __device__ __forceinline__ bool has_value_features() const { return feature_ < value_dim_; }
 
   __device__ __forceinline__ void multiply_keys(float (&scores)[kWarpRows][kTeamKeys],
                                                 const Features (&keys)[kTeamKeys]) const {
@@ -103,15 +105,14 @@ class GeneralWarp {
   }
 
   __device__ __forceinline__ void to_weights(float (&scores)[kWarpRows][kTeamKeys], const int (&positions)[kTeamKeys],
-                                             float scale_log2) {
+                                             const Scoring& scoring) {
 #pragma unroll
     for (int row = 0; row < kWarpRows; ++row) {
+      const auto score = [&](int k) -> float& { return scores[row][k]; };
+      scorers_[row].template score<kTeamKeys>(scoring, score, [&](int k) { return positions[k]; });
       float max_score = max_score_[row];
 #pragma unroll
-      for (int k = 0; k < kTeamKeys; ++k) {
-        scores[row][k] = positions[k] < visible_end_[row] ? scores[row][k] * scale_log2 : -INFINITY;
-        max_score = fmaxf(max_score, scores[row][k]);
-      }
+      for (int k = 0; k < kTeamKeys; ++k) max_score = fmaxf(max_score, scores[row][k]);
       raise_max_score(row, max_score);
 #pragma unroll
       for (int k = 0; k < kTeamKeys; ++k) {
@@ -143,8 +144,8 @@ class GeneralWarp {
     for (int i = 0; i < kFeaturePack; ++i) output_[row][i] *= rescale;
   }
 
-  int head_dim_, team_size_ = 1, team_, feature_;
-  int visible_end_[kWarpRows];
+  int key_dim_, value_dim_, team_size_ = 1, team_, feature_;
+  RowScorer scorers_[kWarpRows];
   float query_[kWarpRows][kFeaturePack] = {}, output_[kWarpRows][kFeaturePack] = {};
   float max_score_[kWarpRows], weight_sum_[kWarpRows] = {};
 };
@@ -159,7 +160,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) general_attention_kernel
     rows.attend(params, work, warp % params.key_warps);
     rows.store_states(warp);
   }
-  finish_tile<T, kWarpRows>(params, work, params.cache.head_dim);
+  finish_tile<T, kWarpRows>(params, work, params.cache.value_dim);
 }
 
 }  // namespace hf_paged::cuda

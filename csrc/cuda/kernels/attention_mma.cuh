@@ -41,7 +41,7 @@ __device__ __forceinline__ uint32_t pack_pair(float low, float high) {
   return bits;
 }
 
-template <typename T, int kHeadDim, int kWarpKeys>
+template <typename T, int kKeyDim, int kValueDim, int kWarpKeys>
 class MmaWarp {
  public:
   __device__ __forceinline__ MmaWarp(const AttentionParams& params, const Work& work, int first_row) {
@@ -50,20 +50,20 @@ class MmaWarp {
       const int row = first_row + lane_row(half);
       const T* query = head_at<T>(params.query, work.token(row), work.head(row)) + lane_column();
 #pragma unroll
-      for (int step = 0; step < kHeadDim / 16; ++step) {
+      for (int step = 0; step < kKeyDim / 16; ++step) {
         query_[step][half] = __ldg(reinterpret_cast<const uint32_t*>(query + 16 * step));
         query_[step][half + 2] = __ldg(reinterpret_cast<const uint32_t*>(query + 16 * step + 8));
       }
-      visible_end_[half] = work.visible_end(row);
+      scorers_[half] = RowScorer::for_row(params.scoring, work, row);
     }
   }
 
-  __device__ __forceinline__ void multiply_keys(const TileRow<T, kHeadDim>* keys) {
+  __device__ __forceinline__ void multiply_keys(const TileRow<T, kKeyDim>* keys) {
 #pragma unroll
     for (int n = 0; n < kWarpKeys / 8; ++n) scores_[n][0] = scores_[n][1] = scores_[n][2] = scores_[n][3] = 0;
     const int key = lane() % 8 + lane() / 16 * 8, feature = lane() / 8 % 2 * 8;
 #pragma unroll
-    for (int step = 0; step < kHeadDim / 16; ++step) {
+    for (int step = 0; step < kKeyDim / 16; ++step) {
 #pragma unroll
       for (int n = 0; n < kWarpKeys / 8; n += 2) {
         uint32_t b[4];
@@ -74,18 +74,16 @@ class MmaWarp {
     }
   }
 
-  // Masks the scores of the keys from `first_key` on, and turns them into weights.
-  __device__ __forceinline__ void to_weights(int first_key, float scale_log2) {
+  // Turns the products with the keys from `first_key` on into weights.
+  __device__ __forceinline__ void to_weights(int first_key, const Scoring& scoring) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int num_visible = visible_end_[half] - first_key - lane_column();
+      const auto score = [&](int i) -> float& { return scores_[i / 2][2 * half + i % 2]; };
+      const auto key_position = [&](int i) { return first_key + lane_column() + i / 2 * 8 + i % 2; };
+      scorers_[half].template score<kWarpKeys / 4>(scoring, score, key_position);
       float max_score = max_score_[half];
 #pragma unroll
-      for (int i = 0; i < kWarpKeys / 4; ++i) {
-        float& score = scores_[i / 2][2 * half + i % 2];
-        score = i / 2 * 8 + i % 2 < num_visible ? score * scale_log2 : -INFINITY;
-        max_score = fmaxf(max_score, score);
-      }
+      for (int i = 0; i < kWarpKeys / 4; ++i) max_score = fmaxf(max_score, score(i));
       max_score = fmaxf(max_score, __shfl_xor_sync(kAllLanes, max_score, 1));
       max_score = fmaxf(max_score, __shfl_xor_sync(kAllLanes, max_score, 2));
 
@@ -93,17 +91,16 @@ class MmaWarp {
       max_score_[half] = max_score;
       weight_sum_[half] *= rescale;
 #pragma unroll
-      for (int i = 0; i < kHeadDim / 4; ++i) output_[i / 2][2 * half + i % 2] *= rescale;
+      for (int i = 0; i < kValueDim / 4; ++i) output_[i / 2][2 * half + i % 2] *= rescale;
 #pragma unroll
       for (int i = 0; i < kWarpKeys / 4; ++i) {
-        float& score = scores_[i / 2][2 * half + i % 2];
-        score = exp2f(score - max_score);
-        weight_sum_[half] += score;
+        score(i) = exp2f(score(i) - max_score);
+        weight_sum_[half] += score(i);
       }
     }
   }
 
-  __device__ __forceinline__ void add_values(const TileRow<T, kHeadDim>* values) {
+  __device__ __forceinline__ void add_values(const TileRow<T, kValueDim>* values) {
     const int key = lane() % 16, feature = lane() / 16 * 8;
 #pragma unroll
     for (int step = 0; step < kWarpKeys / 16; ++step) {
@@ -112,7 +109,7 @@ class MmaWarp {
       const uint32_t weights[4] = {pack_pair<T>(left[0], left[1]), pack_pair<T>(left[2], left[3]),
                                    pack_pair<T>(right[0], right[1]), pack_pair<T>(right[2], right[3])};
 #pragma unroll
-      for (int n = 0; n < kHeadDim / 8; n += 2) {
+      for (int n = 0; n < kValueDim / 8; n += 2) {
         uint32_t b[4];
         ptx::ldmatrix_transposed(b, &values[16 * step + key][8 * n + feature]);
         multiply_add<T>(output_[n], weights, b[0], b[1]);
@@ -127,10 +124,10 @@ class MmaWarp {
       float weight_sum = weight_sum_[half];
       weight_sum += __shfl_xor_sync(kAllLanes, weight_sum, 1);
       weight_sum += __shfl_xor_sync(kAllLanes, weight_sum, 2);
-      float* state = warp_state<kMmaRows>(warp, lane_row(half), kHeadDim);
-      if (lane_column() == 0) store_weights(state, kHeadDim, max_score_[half], weight_sum);
+      float* state = warp_state<kMmaRows>(warp, lane_row(half), kValueDim);
+      if (lane_column() == 0) store_weights(state, kValueDim, max_score_[half], weight_sum);
 #pragma unroll
-      for (int n = 0; n < kHeadDim / 8; ++n) {
+      for (int n = 0; n < kValueDim / 8; ++n) {
         const float pair[2] = {output_[n][2 * half], output_[n][2 * half + 1]};
         store_floats(state + 8 * n + lane_column(), pair);
       }
@@ -142,28 +139,29 @@ class MmaWarp {
   __device__ __forceinline__ static int lane_row(int half) { return lane() / 4 + 8 * half; }
   __device__ __forceinline__ static int lane_column() { return lane() % 4 * 2; }
 
-  uint32_t query_[kHeadDim / 16][4];
-  float scores_[kWarpKeys / 8][4], output_[kHeadDim / 8][4] = {};
+  uint32_t query_[kKeyDim / 16][4];
+  float scores_[kWarpKeys / 8][4], output_[kValueDim / 8][4] = {};
   float max_score_[2] = {kNoScore, kNoScore};
   float weight_sum_[2] = {};  // Over this lane's columns only.
-  int visible_end_[2];
+  RowScorer scorers_[2];
 };
 
-template <typename T, int kHeadDim, int kKeyWarps>
+template <typename T, int kKeyDim, int kValueDim, int kKeyWarps>
 __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(AttentionParams params) {
-  static_assert(sizeof(KvTiles<T, kHeadDim>) == warp_states_bytes(kMmaRows, kHeadDim), "the states reuse the tiles");
+  using Tiles = KvTiles<T, kKeyDim, kValueDim>;
+  static_assert(sizeof(Tiles) >= warp_states_bytes(kMmaRows, kValueDim), "the states reuse the tiles");
   constexpr int kWarpKeys = kTileKeys / kKeyWarps;
   Work work;
   if (!find_work(params, work)) return;
-  auto& tiles = *shared_memory<KvTiles<T, kHeadDim>>();
-  TileLoader<T, kHeadDim> loader(params.cache, work);
+  auto& tiles = *shared_memory<Tiles>();
+  TileLoader<T, kKeyDim, kValueDim> loader(params.cache, work);
   loader.seek(work.key_begin);
   if (work.key_begin < work.key_end) loader.start_keys(tiles);
 
   const int warp = threadIdx.x / kWarpSize;
   const int first_row = warp / kKeyWarps * kMmaRows, warp_key = warp % kKeyWarps * kWarpKeys;
   const bool has_rows = first_row < work.num_rows;
-  MmaWarp<T, kHeadDim, kWarpKeys> rows(params, work, first_row);
+  MmaWarp<T, kKeyDim, kValueDim, kWarpKeys> rows(params, work, first_row);
 
   for (int first_key = work.key_begin; first_key < work.key_end; first_key += kTileKeys) {
     loader.wait();
@@ -176,14 +174,14 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(Att
     __syncthreads();  // The values are in, and nobody still reads the keys.
     if (first_key + kTileKeys < work.key_end) loader.start_keys(tiles);
     if (has_rows) {
-      rows.to_weights(first_key + warp_key, params.scale_log2);
+      rows.to_weights(first_key + warp_key, params.scoring);
       rows.add_values(tiles.values + warp_key);
     }
   }
 
   __syncthreads();  // The states overwrite the tiles.
   rows.store_states(warp);
-  finish_tile<T, kMmaRows>(params, work, kHeadDim);
+  finish_tile<T, kMmaRows>(params, work, kValueDim);
 }
 
 }  // namespace hf_paged::cuda

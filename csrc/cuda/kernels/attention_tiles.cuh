@@ -10,14 +10,17 @@ namespace hf_paged::cuda {
 template <typename T, int kHeadDim>
 using TileRow = T[kHeadDim + 8];
 
-template <typename T, int kHeadDim>
+template <typename T, int kKeyDim, int kValueDim>
 struct KvTiles {
-  TileRow<T, kHeadDim> keys[kTileKeys], values[kTileKeys];
+  TileRow<T, kKeyDim> keys[kTileKeys];
+  TileRow<T, kValueDim> values[kTileKeys];
 };
 
-template <typename T, int kHeadDim>
+template <typename T, int kKeyDim, int kValueDim>
 class TileLoader {
  public:
+  using Tiles = KvTiles<T, kKeyDim, kValueDim>;
+
   __device__ __forceinline__ TileLoader(const Cache& cache, const Work& work)
       : cached_(cache, blockIdx.y), table_(work.table), block_bits_(cache.block_bits), key_end_(work.key_end) {}
 
@@ -31,8 +34,8 @@ class TileLoader {
     }
   }
 
-  __device__ __forceinline__ void start_keys(KvTiles<T, kHeadDim>& tiles) const { start<false>(tiles.keys); }
-  __device__ __forceinline__ void start_values(KvTiles<T, kHeadDim>& tiles) const { start<true>(tiles.values); }
+  __device__ __forceinline__ void start_keys(Tiles& tiles) const { start<0, kKeyDim>(tiles.keys); }
+  __device__ __forceinline__ void start_values(Tiles& tiles) const { start<kKeyDim, kValueDim>(tiles.values); }
 
   // Waits for this thread's share only; a barrier must follow.
   __device__ __forceinline__ void wait() const {
@@ -47,12 +50,13 @@ class TileLoader {
 
   __device__ __forceinline__ static int tile_row(int pass) { return pass * kPassRows + threadIdx.x / kRowThreads; }
 
-  template <bool kValues>
+  // Copies the `kHeadDim` features that lie `kOffset` after the start of each key.
+  template <int kOffset, int kHeadDim>
   __device__ __forceinline__ void start(TileRow<T, kHeadDim>* tile) const {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int row = tile_row(pass), position = first_key_ + row;
-      const T* source = kValues ? cached_.value(blocks_[pass], position) : cached_.key(blocks_[pass], position);
+      const T* source = cached_.key(blocks_[pass], position) + kOffset;
 #pragma unroll
       for (int first = 0; first < kHeadDim; first += kRowThreads * kWordFeatures) {
         const int feature = first + threadIdx.x % kRowThreads * kWordFeatures;

@@ -19,7 +19,6 @@ struct AttentionParams : AttentionArgs {
   int tile_rows;
   int key_warps;  // How many warps hold the same rows and divide the keys among them.
   int num_splits;
-  float scale_log2;  // Scores are kept in base 2.
 };
 
 struct Work {
@@ -28,24 +27,28 @@ struct Work {
   int first_token, first_position;  // Of the sequence's first query: in the batch, and in its context.
   int first_row, num_rows;
   int key_begin, key_end;
-  bool whole_context;
+  bool is_only_split;
 
   // These take a row of the tile. One past its end stands in for the last, and is computed but never stored.
   __device__ __forceinline__ int seq_row(int row) const { return first_row + min(row, num_rows - 1); }
   __device__ __forceinline__ int token(int row) const { return first_token + seq_row(row) / group_size; }
   __device__ __forceinline__ int head(int row) const { return blockIdx.y * group_size + seq_row(row) % group_size; }
-
-  __device__ __forceinline__ int visible_end(int row) const {
-    return min(key_end, first_position + seq_row(row) / group_size + 1);
-  }
+  __device__ __forceinline__ int position(int row) const { return first_position + seq_row(row) / group_size; }
+  __device__ __forceinline__ int visible_end(int row) const { return min(key_end, position(row) + 1); }
 };
 
 __device__ __forceinline__ int query_len(const Batch& batch, int seq) {
   return batch.query_starts[seq + 1] - batch.query_starts[seq];
 }
 
-__device__ __forceinline__ int keys_per_split(int context_len, int num_splits) {
-  return max(+kMinSplitKeys, ceil_div(ceil_div(context_len, num_splits), kTileKeys) * kTileKeys);
+// The earliest key that the query at `position` sees. A padding sequence's query is at -1.
+__device__ __forceinline__ int first_visible(const Scoring& scoring, int position) {
+  const int in_window = position + 1 - scoring.window, in_chunk = position - position % scoring.chunk;
+  return max(0, max(in_window, in_chunk));
+}
+
+__device__ __forceinline__ int keys_per_split(int num_keys, int num_splits) {
+  return max(+kMinSplitKeys, ceil_div(ceil_div(num_keys, num_splits), kTileKeys) * kTileKeys);
 }
 
 // One spare tile a sequence lets each start a tile of its own, with no prefix sum to compute.
@@ -90,9 +93,11 @@ __device__ __forceinline__ bool find_work(const AttentionParams& params, Work& w
   work.num_rows = min(params.tile_rows, num_queries * params.group_size - work.first_row);
   if (work.num_rows <= 0) return false;
 
-  const int split_keys = keys_per_split(context_len, params.num_splits);
-  work.whole_context = context_len <= split_keys;
-  work.key_begin = blockIdx.z * split_keys;
+  // No row sees further back than the first. The blocks before that may have been freed, and are never looked up.
+  const int first_key = first_visible(params.scoring, work.position(0));
+  const int split_keys = keys_per_split(context_len - first_key, params.num_splits);
+  work.is_only_split = context_len - first_key <= split_keys;
+  work.key_begin = first_key + blockIdx.z * split_keys;
   work.key_end = work.key_begin + split_keys;
   work.key_end = work.visible_end(work.num_rows - 1);
   return blockIdx.z == 0 || work.key_begin < work.key_end;  // The first split writes a padding sequence's zeros.

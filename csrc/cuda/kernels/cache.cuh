@@ -6,77 +6,73 @@
 namespace hf_paged::cuda {
 
 constexpr int kCacheThreads = 256;
-constexpr int kRotaryPack = 4;  // Half a head is a multiple of 4 features, not always of 8.
 
-// Copies the features at `feature` in both halves of a head, rotating them if `cos` is not null.
-template <typename T>
-__device__ __forceinline__ void copy_rotated(T* target, const T* source, int feature, int half_dim, const float* cos,
-                                             const float* sin) {
-  using Features = Pack<T, kRotaryPack>;
-  Features first = Features::load_input(source + feature), second = Features::load_input(source + half_dim + feature);
-  if (cos) {
-    float x[kRotaryPack], y[kRotaryPack], c[kRotaryPack], s[kRotaryPack];
-    first.to_floats(x);
-    second.to_floats(y);
-    load_floats(c, cos + feature);
-    load_floats(s, sin + feature);
+// Copies N features of a token's query or key, and rotates them if they are among the first `2 * num_angles`.
+template <typename T, int N>
+__device__ __forceinline__ void copy_rotated(const WriteKvArgs& args, T* target, const T* source, int feature) {
+  if (feature >= 2 * args.num_angles) return Pack<T, N>::load_input(source + feature).store(target + feature);
+  const bool is_first_half = feature < args.num_angles;
+  const int angle = is_first_half ? feature : feature - args.num_angles;
+  const int64_t token_angles = static_cast<int64_t>(blockIdx.x) * args.num_angles;
+  float own[N], partner[N], cos[N], sin[N];
+  load_floats(own, source + feature);
+  load_floats(partner, source + (is_first_half ? angle + args.num_angles : angle));
+  load_floats(cos, args.cos + token_angles + angle);
+  load_floats(sin, args.sin + token_angles + angle);
 #pragma unroll
-    for (int i = 0; i < kRotaryPack; ++i) {
-      const float rotated_x = x[i] * c[i] - y[i] * s[i];
-      y[i] = y[i] * c[i] + x[i] * s[i];
-      x[i] = rotated_x;
-    }
-    first = Features::from_floats(x);
-    second = Features::from_floats(y);
-  }
-  first.store(target + feature);
-  second.store(target + half_dim + feature);
+  for (int i = 0; i < N; ++i) own[i] = own[i] * cos[i] + (is_first_half ? -partner[i] : partner[i]) * sin[i];
+  store_floats(target + feature, own);
 }
 
-// A token's heads in the order that the threads take them: keys, values, then the queries if they turn.
-__host__ __device__ inline int written_heads(const WriteKvArgs& args) {
-  return 2 * args.cache.num_kv_heads + (args.cos ? args.query.num_heads : 0);
+// The threads take a token's features in this order: each key with its value, then the queries if they turn.
+__host__ __device__ inline int cached_features(const Cache& cache) {
+  return cache.num_kv_heads * (cache.key_dim + cache.value_dim);
 }
 
-__host__ __device__ inline int write_threads_per_head(const Cache& cache) { return cache.head_dim / 2 / kRotaryPack; }
+__host__ __device__ inline int written_features(const WriteKvArgs& args) {
+  return cached_features(args.cache) + (args.num_angles ? args.query.num_heads * args.cache.key_dim : 0);
+}
 
-// Grid: x is the token; y and the thread give the head and its features.
-template <typename T>
+// Grid: x is the token; y and the thread give N of its features. N must divide `num_angles`.
+template <typename T, int N>
 __global__ void __launch_bounds__(kCacheThreads) write_kv_kernel(WriteKvArgs args) {
-  const int token = blockIdx.x, item = blockIdx.y * kCacheThreads + threadIdx.x;
-  const int threads_per_head = write_threads_per_head(args.cache);
-  const int head = item / threads_per_head, feature = item % threads_per_head * kRotaryPack;
-  if (head >= written_heads(args)) return;
+  const int token = blockIdx.x, item = (blockIdx.y * kCacheThreads + threadIdx.x) * N;
+  if (item >= written_features(args)) return;
 
-  const int num_kv_heads = args.cache.num_kv_heads, half_dim = args.cache.head_dim / 2;
-  const float* cos = args.cos ? args.cos + static_cast<int64_t>(token) * half_dim : nullptr;
-  const float* sin = args.cos ? args.sin + static_cast<int64_t>(token) * half_dim : nullptr;
-  if (const int query_head = head - 2 * num_kv_heads; query_head >= 0) {
-    const int64_t row = static_cast<int64_t>(token) * args.query.num_heads + query_head;
-    T* target = static_cast<T*>(args.rotated_query) + row * args.cache.head_dim;
-    copy_rotated(target, head_at<T>(args.query, token, query_head), feature, half_dim, cos, sin);
-    return;
+  const int key_dim = args.cache.key_dim, width = key_dim + args.cache.value_dim;
+  if (const int query_item = item - cached_features(args.cache); query_item >= 0) {
+    const int head = query_item / key_dim;
+    T* target =
+        static_cast<T*>(args.rotated_query) + (static_cast<int64_t>(token) * args.query.num_heads + head) * key_dim;
+    return copy_rotated<T, N>(args, target, head_at<T>(args.query, token, head), query_item % key_dim);
   }
 
-  const int slot = args.batch.slots[token];
+  const int slot = args.batch.slots[token], kv_head = item / width, feature = item % width;
   if (slot < 0) return;
-  const int block = slot >> args.cache.block_bits, kv_head = head % num_kv_heads;
-  const CachedHead<T> cached(args.cache, kv_head);
-  if (head < num_kv_heads) {
-    copy_rotated(cached.key(block, slot), head_at<T>(args.key, token, kv_head), feature, half_dim, cos, sin);
+  T* target = CachedHead<T>(args.cache, kv_head).key(slot >> args.cache.block_bits, slot);
+  if (feature < key_dim) {
+    copy_rotated<T, N>(args, target, head_at<T>(args.key, token, kv_head), feature);
   } else {
-    const T* value = head_at<T>(args.value, token, kv_head);
-    copy_rotated(cached.value(block, slot), value, feature, half_dim, nullptr, nullptr);
+    Pack<T, N>::load_input(head_at<T>(args.value, token, kv_head) + feature - key_dim).store(target + feature);
   }
 }
+
+// The layers' sizes travel with the launch, which saves a copy to the device.
+constexpr int kLayersPerCopy = 128;
+
+struct CopyBlocksParams {
+  void* const* layers;
+  const int32_t* pairs;
+  int block_bytes[kLayersPerCopy];
+};
 
 // Grid: x is the pair, y the layer; z and the threads share the block's words.
-static __global__ void __launch_bounds__(kCacheThreads) copy_blocks_kernel(CopyBlocksArgs args) {
-  uint4* layer = static_cast<uint4*>(args.layers[blockIdx.y]);
+static __global__ void __launch_bounds__(kCacheThreads) copy_blocks_kernel(CopyBlocksParams params) {
+  uint4* layer = static_cast<uint4*>(params.layers[blockIdx.y]);
   if (!layer) return;
-  const int64_t num_words = args.block_bytes / sizeof(uint4);
-  const uint4* source = layer + args.pairs[2 * blockIdx.x] * num_words;
-  uint4* target = layer + args.pairs[2 * blockIdx.x + 1] * num_words;
+  const int64_t num_words = params.block_bytes[blockIdx.y] / sizeof(uint4);
+  const uint4* source = layer + params.pairs[2 * blockIdx.x] * num_words;
+  uint4* target = layer + params.pairs[2 * blockIdx.x + 1] * num_words;
   for (int64_t word = blockIdx.z * kCacheThreads + threadIdx.x; word < num_words; word += gridDim.z * kCacheThreads) {
     target[word] = __ldg(source + word);
   }

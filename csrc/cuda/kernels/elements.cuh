@@ -1,4 +1,4 @@
-// Conversions to and from float32, and loads and stores of up to 16 bytes an instruction.
+// Conversions to and from float32, loads and stores of up to 16 bytes an instruction, and sums over a warp.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -17,6 +17,15 @@ constexpr unsigned kAllLanes = 0xffffffff;
 template <typename Int>
 __host__ __device__ constexpr Int ceil_div(Int count, int divisor) {
   return (count + divisor - 1) / divisor;
+}
+
+// Gives each lane the sum over every `kStride`-th lane of its warp, itself included.
+template <int kStride = 1>
+__device__ __forceinline__ float warp_sum(float value) {
+#pragma unroll
+  for (int distance = kWarpSize / 2; distance >= kStride; distance /= 2)
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  return value;
 }
 
 // As many bytes as the launch asked for.

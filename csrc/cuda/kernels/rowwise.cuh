@@ -1,8 +1,7 @@
-// Norms and the gated activation. They round where torch's separate operations do. A thread takes N elements at a time.
+// Norms and activations. They round where the reference does. A thread takes N elements at a time.
 #pragma once
 
-#include "cuda/api.h"
-#include "cuda/kernels/elements.cuh"
+#include "cuda/kernels/layout.cuh"
 
 namespace hf_paged::cuda {
 
@@ -10,15 +9,9 @@ constexpr int kMaxRowThreads = 512;
 constexpr int kMaxRowWarps = kMaxRowThreads / kWarpSize;
 constexpr int kNormSharedBytes = 2 * kMaxRowWarps * sizeof(float);
 
-template <typename T>
-__device__ __forceinline__ const T* row_at(const Rows& rows, int64_t row) {
-  return static_cast<const T*>(rows.data) + row * rows.stride;
-}
-
 // Gives every thread the sum over the thread block. Each call needs its own `warp_sums`.
 __device__ __forceinline__ float block_sum(float value, float* warp_sums) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+  value = warp_sum(value);
   if (threadIdx.x % kWarpSize == 0) warp_sums[threadIdx.x / kWarpSize] = value;
   __syncthreads();
   float sum = 0;
@@ -71,24 +64,36 @@ __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(NormArgs args) {
     if (args.bias) load_floats(bias, static_cast<const T*>(args.bias) + column);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float normed = args.centered ? (values[i] - mean) * scale : rounded<T>(values[i] * scale);
-      values[i] = (args.weight ? normed * weight[i] : normed) + bias[i];
+      const float normed = (values[i] - mean) * scale;
+      values[i] = (args.weight ? normed * (weight[i] + args.weight_offset) : normed) + bias[i];
     }
     store_floats(static_cast<T*>(args.output) + row_start + column, values);
   });
 }
 
+__device__ __forceinline__ float activated(float x, Activation activation) {
+  constexpr float kSqrtHalf = 0.7071067811865476f, kSqrtTwoOverPi = 0.7978845608028654f;
+  if (activation == Activation::kRelu) return x < 0 ? 0 : x;  // Unlike `fmaxf`, this keeps a NaN.
+  if (activation == Activation::kGelu) return 0.5f * x * (1 + erff(kSqrtHalf * x));
+  // `(1 + tanh(y)) / 2` is the sigmoid of `2 * y`, so the last two differ only in that argument.
+  const float logit = activation == Activation::kSilu ? x : 2 * kSqrtTwoOverPi * (x + 0.044715f * x * x * x);
+  return x / (1 + expf(-logit));
+}
+
 // Grid: x is the row; y and the thread give the columns.
 template <typename T, int N>
-__global__ void __launch_bounds__(kMaxRowThreads) silu_mul_kernel(SiluMulArgs args) {
+__global__ void __launch_bounds__(kMaxRowThreads) activate_kernel(ActivateArgs args) {
   const int column = (blockIdx.y * blockDim.x + threadIdx.x) * N;
   if (column >= args.shape.width) return;
-  float gate[N], up[N];
-  load_floats(gate, row_at<T>(args.gate, blockIdx.x) + column);
-  load_floats(up, row_at<T>(args.up, blockIdx.x) + column);
+  float values[N], factor[N] = {};
+  load_floats(values, row_at<T>(args.hidden, blockIdx.x) + column);
+  if (args.factor.data) load_floats(factor, row_at<T>(args.factor, blockIdx.x) + column);
 #pragma unroll
-  for (int i = 0; i < N; ++i) up[i] *= rounded<T>(gate[i] / (1 + expf(-gate[i])));
-  store_floats(static_cast<T*>(args.output) + static_cast<int64_t>(blockIdx.x) * args.shape.width + column, up);
+  for (int i = 0; i < N; ++i) {
+    values[i] = activated(values[i], args.activation);
+    if (args.factor.data) values[i] = rounded<T>(values[i]) * factor[i];
+  }
+  store_floats(static_cast<T*>(args.output) + static_cast<int64_t>(blockIdx.x) * args.shape.width + column, values);
 }
 
 }  // namespace hf_paged::cuda

@@ -23,6 +23,7 @@ struct alignas(8) uint2 {
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 
 template <typename T>
