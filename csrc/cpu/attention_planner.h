@@ -21,7 +21,7 @@ class AttentionPlanner {
 
   std::vector<Query> queries_;
   std::vector<AttentionTask> tasks_, merges_;
-  int64_t num_partials_ = 0;
+  int64_t num_partials_ = 0, work_ = 0;
   int max_group_queries_ = 0;
 };
 

@@ -5,6 +5,14 @@
 #include "cpu/require.h"
 
 namespace hf_paged {
+namespace {
+
+int64_t first_visible(int64_t position, const AttentionParams& params) {
+  const int64_t in_window = params.window ? position + 1 - params.window : 0;
+  return std::max(in_window, params.chunk ? position - position % params.chunk : 0);
+}
+
+}  // namespace
 
 Batch::Batch(Indices slots, const Indices& query_starts, const Indices& context_lens, const Indices& table_starts,
              Indices block_tables, int block_size)
@@ -16,7 +24,7 @@ Batch::Batch(Indices slots, const Indices& query_starts, const Indices& context_
   require(query_starts.front() == 0 && query_starts.back() == num_tokens() &&
               std::is_sorted(query_starts.begin(), query_starts.end()),
           "query_starts must rise from 0 to the number of tokens, ", num_tokens());
-  queries_.reserve(slots_.size());
+  tokens_.reserve(slots_.size());
   for (size_t seq = 0; seq < context_lens.size(); ++seq) {
     const int64_t first = query_starts[seq], end = query_starts[seq + 1], context_len = context_lens[seq];
     require(context_len == 0 || context_len >= end - first, "sequence ", seq, " has ", end - first,
@@ -31,7 +39,8 @@ Batch::Batch(Indices slots, const Indices& query_starts, const Indices& context_
       last_block_ = std::max<int64_t>(last_block_, table[i]);
     }
     for (int64_t token = first; token < end; ++token) {
-      queries_.push_back({table, context_len ? context_len - (end - 1 - token) : 0, token, token});
+      tokens_.push_back(context_len ? Token{table, context_len - (end - token), context_len - (end - first)}
+                                    : Token{table, -1, -1});
     }
   }
 }
@@ -42,14 +51,35 @@ void Batch::check_fits(const Cache& cache) const {
           " blocks");
 }
 
-std::vector<Query> Batch::queries_at(const Indices& rows) const {
+AttentionPlan Batch::plan(const AttentionParams& params, int num_kv_heads, int num_threads) const {
+  const std::lock_guard<std::mutex> lock(planners_mutex_);
+  const std::tuple kind(params.window, params.chunk, num_kv_heads, num_threads);
+  auto found = planners_.find(kind);
+  if (found == planners_.end()) {
+    std::vector<Query> queries(num_tokens());
+    for (int64_t token = 0; token < num_tokens(); ++token) queries[token] = query_for(token, token, params);
+    found = planners_.try_emplace(kind, std::move(queries), num_kv_heads, num_threads).first;
+  }
+  return found->second.plan();
+}
+
+std::vector<Query> Batch::queries_at(const Indices& rows, const AttentionParams& params) const {
   std::vector<Query> chosen;
   for (int32_t row : rows) {
     require(row > (chosen.empty() ? -1 : chosen.back().token) && row < num_tokens(),
             "rows must ascend within the batch's ", num_tokens(), " tokens, but one is ", row);
-    chosen.push_back({queries_[row].table, queries_[row].visible, row, int64_t(chosen.size())});
+    chosen.push_back(query_for(row, chosen.size(), params));
   }
   return chosen;
+}
+
+Query Batch::query_for(int64_t token, int64_t output_row, const AttentionParams& params) const {
+  require(params.window >= 0 && params.chunk >= 0, "window ", params.window, " and chunk ", params.chunk,
+          " must not be negative");
+  const auto [table, position, first_position] = tokens_[token];
+  if (position < 0) return {table, 0, 0, token, output_row, -1};
+  const int32_t first_block = table[first_visible(first_position, params) / block_size_];
+  return {table, first_visible(position, params), position + 1, token, output_row, first_block};
 }
 
 }  // namespace hf_paged

@@ -1,9 +1,12 @@
 // A step's indices, checked. They are copied, so that nothing can change them between the check and their use.
 #pragma once
 
+#include <map>
+#include <mutex>
+#include <tuple>
 #include <vector>
 
-#include "cpu/operands.h"
+#include "cpu/attention_planner.h"
 
 namespace hf_paged {
 
@@ -20,13 +23,24 @@ class Batch {
 
   int64_t num_tokens() const { return slots_.size(); }
   const int32_t* slots() const { return slots_.data(); }
-  const std::vector<Query>& queries() const { return queries_; }
+
+  // Attention for all tokens. Alike layers get the same plan, which lives as long as the batch.
+  AttentionPlan plan(const AttentionParams&, int num_kv_heads, int num_threads) const;
   // Only these tokens, which must ascend. Their outputs go to consecutive rows.
-  std::vector<Query> queries_at(const Indices& rows) const;
+  std::vector<Query> queries_at(const Indices& rows, const AttentionParams&) const;
 
  private:
+  struct Token {
+    const int32_t* table;
+    int64_t position, first_position;  // Its own, and that of its sequence's first new token. -1 for padding.
+  };
+
+  Query query_for(int64_t token, int64_t output_row, const AttentionParams&) const;
+
   Indices slots_, block_tables_;
-  std::vector<Query> queries_;
+  std::vector<Token> tokens_;
+  mutable std::mutex planners_mutex_;
+  mutable std::map<std::tuple<int64_t, int64_t, int, int>, AttentionPlanner> planners_;
   int block_size_;
   int64_t last_block_ = -1;
 };

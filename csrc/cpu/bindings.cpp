@@ -2,11 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "cpu/attention_planner.h"
 #include "cpu/batch.h"
 #include "cpu/copy_blocks.h"
 #include "cpu/isa.h"
-#include "cpu/layer_stack.h"
+#include "cpu/require.h"
 #include "cpu/tuple_casters.h"
 
 namespace py = pybind11;
@@ -14,13 +13,14 @@ using namespace hf_paged;
 
 namespace {
 
-// An address and a count of int32.
+// An address and a count of indices.
 using IndexSpan = std::pair<uintptr_t, int64_t>;
 using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
-Indices copied(IndexSpan span) {
-  const auto* first = reinterpret_cast<const int32_t*>(span.first);
-  return Indices(first, first + span.second);
+template <class Index = int32_t>
+std::vector<Index> copied(IndexSpan span) {
+  const auto* first = reinterpret_cast<const Index*>(span.first);
+  return std::vector<Index>(first, first + span.second);
 }
 
 // Calls a kernel with scratch memory that lasts for the call.
@@ -37,11 +37,19 @@ void write_kv(const Build& build, Heads query, Heads key, Heads value, Heads rot
          batch.slots(), rope, cache);
 }
 
-void attention(const Build& build, Heads query, int num_heads, const Batch& batch, Cache cache, float scale,
+void read_kv(const Build& build, Cache cache, IndexSpan span, Heads key, Heads value, int num_threads) {
+  const std::vector<int64_t> slots = copied<int64_t>(span);
+  const int64_t num_slots = cache.num_blocks * cache.block_size;
+  for (int64_t slot : slots)
+    require(slot >= 0 && slot < num_slots, "slot ", slot, " is outside a cache of ", num_slots, " slots");
+  launch(build.kernels->read_kv, num_threads, cache, slots.data(), span.second, key, value);
+}
+
+void attention(const Build& build, Heads query, int num_heads, const Batch& batch, Cache cache, AttentionParams params,
                Rows output, int num_threads) {
   batch.check_fits(cache);
-  const AttentionPlanner planner(batch.queries(), cache.num_kv_heads, num_threads);
-  launch(build.kernels->attention, num_threads, query, num_heads, planner.plan(), cache, scale, output);
+  const AttentionCall call{query, num_heads, batch.plan(params, cache.num_kv_heads, num_threads), cache, params};
+  launch(build.kernels->attention, num_threads, call, output);
 }
 
 void norm(const Build& build, Rows input, Rows residual, int64_t num_rows, int64_t width, Norm weights, Rows output,
@@ -49,8 +57,9 @@ void norm(const Build& build, Rows input, Rows residual, int64_t num_rows, int64
   launch(build.kernels->norm, num_threads, input, residual, num_rows, width, weights, output, total);
 }
 
-void silu_mul(const Build& build, Rows gate, Rows up, int64_t num_rows, int64_t width, Rows output, int num_threads) {
-  launch(build.kernels->silu_mul, num_threads, gate, up, num_rows, width, output);
+void activate(const Build& build, Rows input, int activation, Rows factor, int64_t num_rows, int64_t width, Rows output,
+              int num_threads) {
+  launch(build.kernels->activate, num_threads, input, Activation(activation), factor, num_rows, width, output);
 }
 
 void linear(const Build& build, Rows input, int64_t num_rows, Linear weights, Rows output, int num_threads) {
@@ -65,15 +74,6 @@ Batch* make_batch(IndexSpan slots, IndexSpan query_starts, IndexSpan context_len
                   IndexSpan block_tables, int block_size) {
   return new Batch(copied(slots), copied(query_starts), copied(context_lens), copied(table_starts),
                    copied(block_tables), block_size);
-}
-
-LayerStack* make_stack(const Build& build, std::vector<Layer> layers) {
-  return new LayerStack(*build.kernels, std::move(layers));
-}
-
-void run_stack(LayerStack& stack, Rows input, const std::vector<Cache>& caches, const Batch& batch, Rope rope,
-               IndexSpan rows, Rows output, int num_threads) {
-  stack.run(input, caches, batch, rope, copied(rows), output, num_threads);
 }
 
 void copy_pairs(const std::vector<Cache>& caches, IndexSpan pairs, int num_threads) {
@@ -91,14 +91,12 @@ PYBIND11_MODULE(_cpu, module) {
   py::class_<Build>(module, "Build", py::module_local())
       .def_readonly("isa", &Build::isa)
       .def("write_kv", &write_kv, WithoutGil())
+      .def("read_kv", &read_kv, WithoutGil())
       .def("attention", &attention, WithoutGil())
       .def("norm", &norm, WithoutGil())
-      .def("silu_mul", &silu_mul, WithoutGil())
+      .def("activate", &activate, WithoutGil())
       .def("linear", &linear, WithoutGil())
       .def("top_k", &top_k, WithoutGil());
-  py::class_<LayerStack>(module, "LayerStack", py::module_local())
-      .def(py::init(&make_stack))
-      .def("run", &run_stack, WithoutGil());
   module.def("copy_blocks", &copy_pairs, WithoutGil());
   module.def("supported_builds", &supported_builds);
 }

@@ -10,7 +10,8 @@ namespace hf_paged {
 namespace {
 
 int64_t block_bytes(const Cache& cache) {
-  return int64_t(cache.dtype == Dtype::float32 ? 4 : 2) * 2 * cache.num_kv_heads * cache.block_size * cache.head_dim;
+  return int64_t(cache.dtype == Dtype::float32 ? 4 : 2) * cache.num_kv_heads * cache.block_size *
+         (cache.key_dim + cache.value_dim);
 }
 
 void check_independent(const std::vector<int32_t>& pairs) {

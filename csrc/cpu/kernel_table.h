@@ -11,18 +11,26 @@ struct Resources {
   int num_threads;
 };
 
+struct AttentionCall {
+  Heads query;
+  int num_heads;
+  AttentionPlan plan;
+  Cache cache;
+  AttentionParams params;
+};
+
 struct KernelTable {
   void (*write_kv)(Resources, Heads query, Heads key, Heads value, Heads rotated_query, int64_t num_tokens,
                    int num_heads, const int32_t* slots, Rope, const Cache&);
-  void (*attention)(Resources, Heads query, int num_heads, const AttentionPlan&, const Cache&, float scale,
-                    Rows output);
+  void (*read_kv)(Resources, const Cache&, const int64_t* slots, int64_t num_slots, Heads key, Heads value);
+  void (*attention)(Resources, const AttentionCall&, Rows output);
   // With a residual, normalizes `input + residual` and leaves that sum in `total`.
   void (*norm)(Resources, Rows input, Rows residual, int64_t num_rows, int64_t width, const Norm&, Rows output,
                Rows total);
-  void (*silu_mul)(Resources, Rows gate, Rows up, int64_t num_rows, int64_t width, Rows output);
+  // `factor` may be null.
+  void (*activate)(Resources, Rows input, Activation, Rows factor, int64_t num_rows, int64_t width, Rows output);
   void (*linear)(Resources, Rows input, int64_t num_rows, const Linear&, Rows output);
   void (*top_k)(Resources, Rows logits, int64_t num_rows, int64_t width, const TopK&);
-  void (*run_layers)(Resources, const Step&);
 };
 
 }  // namespace hf_paged

@@ -6,9 +6,10 @@
 
 namespace hf_paged {
 
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 576;
 
 enum class Dtype { float32, bfloat16, float16 };
+enum class Activation { silu, relu, gelu, gelu_tanh };
 
 // A matrix whose rows are dense. `stride` counts elements.
 struct Rows {
@@ -37,29 +38,31 @@ struct Norm {
   Dtype dtype;
   float eps;
   bool centered;
+  float weight_offset;
 };
 
-// float32 [tokens, head_dim / 2]; null for no rotation.
+// float32 [tokens, num_pairs]. Feature `i` of a head pairs with `i + num_pairs`.
 struct Rope {
   const float* cos;
   const float* sin;
+  int num_pairs;  // 0 for no rotation
 };
 
-// One layer's [num_blocks, 2, num_kv_heads, block_size, head_dim].
+// One layer's [num_blocks, num_kv_heads, block_size, key_dim + value_dim].
 struct Cache {
   void* data;
   Dtype dtype;
   int64_t num_blocks;
-  int num_kv_heads, block_size, head_dim;
+  int num_kv_heads, block_size, key_dim, value_dim;
 };
 
-struct Layer {
-  Norm attention_norm;
-  Linear query, key, value, output;
-  Norm mlp_norm;
-  Linear gate, up, down;
+// As in hf_paged/ops/operands.py. Zero or null turns a feature off.
+struct AttentionParams {
   float scale;
-  bool norm_first;
+  int64_t window, chunk;
+  float soft_cap;
+  const float* sinks;         // [num_heads]
+  const float* alibi_slopes;  // [num_heads]
 };
 
 // Attention starts a fresh softmax at every multiple of this position and merges the results in order. It does so
@@ -69,8 +72,9 @@ constexpr int kMaxGroupQueries = 32;
 
 struct Query {
   const int32_t* table;
-  int64_t visible;  // It attends to positions below this.
+  int64_t begin, end;  // The positions that it sees. Its own is the last.
   int64_t token, output_row;
+  int32_t first_block;  // The first that any query of its sequence reads.
 };
 
 // Queries that read some of the same blocks, for one key head.
@@ -87,20 +91,7 @@ struct AttentionPlan {
   const AttentionTask* merges;  // One for each split context, whose segments' results lie end to end from `partial`.
   int64_t num_merges, num_partials;
   int max_group_queries;
-};
-
-// One forward pass through all layers.
-struct Step {
-  const Layer* layers;
-  const Cache* caches;
-  int64_t num_layers;
-  Rows input, output;
-  int64_t num_tokens;
-  const int32_t* slots;
-  Rope rope;
-  const int32_t* rows;  // The tokens whose output is wanted, ascending.
-  int64_t num_rows;
-  AttentionPlan plan, last_plan;  // For all tokens, and for `rows`.
+  int64_t work;  // The positions seen, summed over queries and key heads.
 };
 
 struct TopK {

@@ -34,20 +34,20 @@ struct tuple_of_fields_caster {
   template <>                            \
   struct type_caster<Struct> : tuple_of_fields_caster<Struct, __VA_ARGS__> {}
 
-using hf_paged::Cache, hf_paged::Heads, hf_paged::Layer, hf_paged::Linear, hf_paged::Norm, hf_paged::Rope,
+using hf_paged::Cache, hf_paged::Heads, hf_paged::AttentionParams, hf_paged::Linear, hf_paged::Norm, hf_paged::Rope,
     hf_paged::Rows, hf_paged::TopK;
 
 HF_PAGED_FROM_TUPLE(Rows, &Rows::data, &Rows::dtype, &Rows::stride);
 HF_PAGED_FROM_TUPLE(Heads, &Heads::data, &Heads::dtype, &Heads::token_stride, &Heads::head_stride);
 HF_PAGED_FROM_TUPLE(Linear, &Linear::weight, &Linear::bias, &Linear::dtype, &Linear::out_features,
                     &Linear::in_features);
-HF_PAGED_FROM_TUPLE(Norm, &Norm::weight, &Norm::bias, &Norm::dtype, &Norm::eps, &Norm::centered);
-HF_PAGED_FROM_TUPLE(Rope, &Rope::cos, &Rope::sin);
+HF_PAGED_FROM_TUPLE(Norm, &Norm::weight, &Norm::bias, &Norm::dtype, &Norm::eps, &Norm::centered, &Norm::weight_offset);
+HF_PAGED_FROM_TUPLE(Rope, &Rope::cos, &Rope::sin, &Rope::num_pairs);
 HF_PAGED_FROM_TUPLE(Cache, &Cache::data, &Cache::dtype, &Cache::num_blocks, &Cache::num_kv_heads, &Cache::block_size,
-                    &Cache::head_dim);
+                    &Cache::key_dim, &Cache::value_dim);
 HF_PAGED_FROM_TUPLE(TopK, &TopK::values, &TopK::token_ids, &TopK::logsumexp, &TopK::k);
-HF_PAGED_FROM_TUPLE(Layer, &Layer::attention_norm, &Layer::query, &Layer::key, &Layer::value, &Layer::output,
-                    &Layer::mlp_norm, &Layer::gate, &Layer::up, &Layer::down, &Layer::scale, &Layer::norm_first);
+HF_PAGED_FROM_TUPLE(AttentionParams, &AttentionParams::scale, &AttentionParams::window, &AttentionParams::chunk,
+                    &AttentionParams::soft_cap, &AttentionParams::sinks, &AttentionParams::alibi_slopes);
 
 #undef HF_PAGED_FROM_TUPLE
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 
 from hf_paged.ops.cpu import CpuOps, supported_isas
-from hf_paged.ops.interface import KVBlocks, Linear
+from hf_paged.ops.operands import AttentionParams, KVBlocks, Linear
 from tests.ops.paged_case import make_batch, randn
+
+PARAMS = AttentionParams(1.0)
 
 
 def ints(*values):
@@ -18,7 +20,7 @@ def ints(*values):
 
 @pytest.fixture
 def blocks():
-    return KVBlocks([torch.zeros(4, 2, 1, 16, 8)])
+    return KVBlocks([torch.zeros(4, 1, 16, 16)], [8])
 
 
 def test_the_best_build_is_the_default_and_the_environment_overrides_it(monkeypatch):
@@ -81,19 +83,19 @@ def test_bad_indices_are_refused(blocks, change, message):
     with pytest.raises(ValueError, match=message):
         CpuOps().write_kv(heads, heads, heads, blocks, 0, batch, None)
     with pytest.raises(ValueError, match=message):
-        CpuOps().attention(heads, blocks, 0, batch, 1.0)
+        CpuOps().attention(heads, blocks, 0, batch, PARAMS)
     assert not blocks.layers[0].any()
 
 
 def test_a_planned_batch_is_checked_against_each_cache_and_query(blocks):
     ops, batch, heads = CpuOps(), make_batch([([3], 0, 2)], 16), randn(2, 1, 8)
-    ops.attention(heads, blocks, 0, batch, 1.0)
+    ops.attention(heads, blocks, 0, batch, PARAMS)
     with pytest.raises(ValueError, match="block 3 is outside a cache of 3"):
-        ops.attention(heads, KVBlocks([blocks.layers[0][:3]]), 0, batch, 1.0)
+        ops.attention(heads, KVBlocks([blocks.layers[0][:3]], [8]), 0, batch, PARAMS)
     with pytest.raises(ValueError, match="needs 2 blocks"):
-        ops.attention(heads, KVBlocks([torch.zeros(4, 2, 1, 1, 8)]), 0, batch, 1.0)
+        ops.attention(heads, KVBlocks([torch.zeros(4, 1, 1, 16)], [8]), 0, batch, PARAMS)
     with pytest.raises(ValueError, match="has changed"):
-        ops.attention(heads[:1], blocks, 0, dataclasses.replace(batch, slots=batch.slots[:1]), 1.0)
+        ops.attention(heads[:1], blocks, 0, dataclasses.replace(batch, slots=batch.slots[:1]), PARAMS)
 
 
 @pytest.mark.parametrize("heads", [randn(3, 1, 8), randn(2, 1, 16), randn(2, 1, 8).half(), randn(2, 1, 8).to("meta")])
@@ -117,7 +119,7 @@ def test_an_empty_batch_gives_an_empty_result(blocks):
     batch = dataclasses.replace(batch, slots=ints(), query_starts=ints(0, 0))
     heads = randn(0, 1, 8)
     query = CpuOps().write_kv(heads, heads, heads, blocks, 0, batch, None)
-    assert CpuOps().attention(query, blocks, 0, batch, 1.0).shape == heads.shape
+    assert CpuOps().attention(query, blocks, 0, batch, PARAMS).shape == heads.shape
 
 
 def test_torch_takes_gradients_autocast_and_mismatched_weights():

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from hf_paged.ops.interface import Linear, Norm
+from hf_paged.ops.operands import Linear, Norm
 from tests.ops.kernel_contract import KernelContract, dense_linear, every_dtype, random_linear
 from tests.ops.paged_case import PagedCase, assert_close, make_batch, randn
 
@@ -50,7 +50,7 @@ def test_every_16_bit_value_converts_and_rounds_as_in_torch(ops, dtype):
 def test_silu_is_accurate_over_its_whole_range(ops):
     gate = torch.linspace(-86, 100, 20_001)
     expected = torch.nn.functional.silu(gate.double())
-    torch.testing.assert_close(ops.silu_mul(gate, torch.ones_like(gate)).double(), expected, atol=0, rtol=1e-6)
+    torch.testing.assert_close(ops.activate(gate, "silu").double(), expected, atol=0, rtol=1e-6)
 
 
 def test_logsumexp_keeps_the_small_terms_of_a_large_vocabulary(ops):
@@ -83,7 +83,7 @@ def test_attention_does_not_depend_on_the_batch_or_the_threads(ops, set_threads,
     queries = torch.cat([query for *_, query, _ in grown])
 
     def attend(query, spans):
-        return ops.attention(query, case.blocks, case.LAYER, make_batch(spans, block_size), case.scale)
+        return ops.attention(query, case.blocks, case.LAYER, make_batch(spans, block_size), case.params)
 
     batched = attend(queries, [span for span, *_ in grown])
     assert_close(batched, together, dtype)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hf_paged import _cpu
-from hf_paged.ops.interface import KVBlocks, Linear, Norm
+from hf_paged.ops.operands import KVBlocks, Linear, Norm
 from tests.ops.kernel_contract import dense_linear, dense_norm, every_dtype, random_linear, random_norm
 from tests.ops.paged_case import PagedCase, assert_close, randn
 
@@ -33,7 +33,7 @@ def test_rows_and_weights_are_not_overrun(ops, dtype, out_features, width):
         hidden = fenced(randn(rows, width, dtype=dtype))
         assert_close(ops.linear(hidden, linear), dense_linear(hidden, linear), dtype)
         assert_close(ops.add_norm(hidden, hidden, norm)[0], dense_norm(2 * hidden, norm), dtype)
-        assert_close(ops.silu_mul(hidden, hidden), hidden.double().sigmoid() * hidden.double() ** 2, dtype)
+        assert_close(ops.activate(hidden, "silu", hidden), hidden.double().sigmoid() * hidden.double() ** 2, dtype)
         assert torch.equal(ops.top_k(fenced(hidden.float()), 1, True).token_ids[:, 0], hidden.argmax(-1))
 
 
@@ -41,8 +41,8 @@ def test_rows_and_weights_are_not_overrun(ops, dtype, out_features, width):
 @pytest.mark.parametrize(("head_dim", "block_size"), [(8, 16), (24, 1), (24, 2), (48, 16)])
 def test_the_last_block_is_not_overrun(ops, dtype, head_dim, block_size):
     case = PagedCase(ops, torch.device("cpu"), dtype, head_dim=head_dim, block_size=block_size, num_slots=16)
-    case.blocks = KVBlocks([fenced(layer) for layer in case.blocks.layers])
-    case.free.sort()
+    case.blocks = KVBlocks([fenced(layer) for layer in case.blocks.layers], case.blocks.key_dims)
+    case.stale_block, *case.free = sorted([case.stale_block, *case.free])
     for count in (15, 1, 1):
         case.run(case.grow("a", count), arrange=fenced)
 

@@ -8,54 +8,64 @@ namespace {
 // Consecutive queries of a task that read the same blocks in the span at `start`.
 struct Run {
   int64_t start;
-  int first, end;
-  const Query* longest;  // Null when the task has no more runs.
+  int first_query, end_query;
+  int begin, end;        // The tokens of the span that any of them sees.
+  const int32_t* table;  // Null when the task has no more runs.
 };
 
-bool share_span(const Query& a, const Query& b, int64_t start, int block_shift) {
-  if (a.table == b.table) return true;
-  const int64_t end = start + kSpanTokens;
-  if (a.visible < end || b.visible < end) return false;
-  for (int64_t i = start >> block_shift; i <= (end - 1) >> block_shift; ++i) {
+bool sees_any(const Query& query, int64_t start, int64_t num_tokens) {
+  return query.begin < start + num_tokens && query.end > start;
+}
+
+Run run_of_one(const AttentionTask& task, int index, int64_t start) {
+  const Query& query = task.queries[index];
+  return {start,      index, index + 1, int(max(query.begin - start, 0)), int(min(query.end - start, kSpanTokens)),
+          query.table};
+}
+
+// A run must not cover a token that none of its queries sees, since that token's block may hold anything.
+bool can_join(const Run& a, const Run& b, int block_shift) {
+  if (a.table == b.table) return a.begin <= b.end && b.begin <= a.end;
+  if (a.begin != b.begin || a.end < kSpanTokens || b.end < kSpanTokens) return false;
+  for (int64_t i = (a.start + a.begin) >> block_shift; i <= (a.start + a.end - 1) >> block_shift; ++i) {
     if (a.table[i] != b.table[i]) return false;
   }
   return true;
 }
 
 // The first run from this query of this span on. A span's runs come together, while its shared blocks are cached.
-Run find_run(const AttentionTask& task, int64_t start, int first, int block_shift) {
-  const Query* queries = task.queries;
-  for (; start < task.end; start += kSpanTokens, first = 0) {
-    while (first < task.num_queries && queries[first].visible <= start) ++first;
-    if (first == task.num_queries) continue;
-    Run run{start, first, first + 1, queries + first};
-    for (; run.end < task.num_queries; ++run.end) {
-      const Query& next = queries[run.end];
-      if (next.visible <= start || !share_span(*run.longest, next, start, block_shift)) break;
-      if (next.visible > run.longest->visible) run.longest = &next;
+Run find_run(const AttentionTask& task, int64_t start, int query, int block_shift) {
+  for (; start < task.end; start += kSpanTokens, query = 0) {
+    while (query < task.num_queries && !sees_any(task.queries[query], start, kSpanTokens)) ++query;
+    if (query == task.num_queries) continue;
+    Run run = run_of_one(task, query, start);
+    while (++query < task.num_queries && sees_any(task.queries[query], start, kSpanTokens)) {
+      const Run next = run_of_one(task, query, start);
+      if (!can_join(run, next, block_shift)) break;
+      run = {start,     run.first_query, next.end_query, int(min(run.begin, next.begin)), int(max(run.end, next.end)),
+             next.table};
     }
     return run;
   }
   return {};
 }
 
-int64_t tokens_in(const Run& run) { return run.longest ? min(run.longest->visible - run.start, kSpanTokens) : 0; }
+Run first_run(const AttentionTask& task, int block_shift) {
+  return find_run(task, task.begin & -kSpanTokens, 0, block_shift);
+}
 
 // Copies short pages, or values that are not whole vectors wide, into the shape that the tiles read.
 template <class T>
 void stage_span(const Pages<T>& pages, const Run& run, T* staging, Span<T>& span) {
-  const int head_dim = pages.head_dim, width = span.value_width, depth = kDepth<T>;
-  span.values_offset = kSpanTokens * width;
-  for (int at = 0; at < tokens_in(run); at += pages.page_tokens) {
+  const int value_dim = pages.value_dim, width = span.value_width, depth = kDepth<T>;
+  const int page_size = kPageTokens * (pages.key_dim + width), first = run.begin & -pages.page_tokens;
+  for (int at = first; at < run.end; at += pages.page_tokens) {
     const int page = at / kPageTokens, token = at % kPageTokens;
-    T* keys = staging + page * kPageTokens * width;
+    T* keys = staging + page * page_size;
     span.keys[page] = span.upcoming_keys[page] = keys;
-    if (!token) {
-      __builtin_memset(keys, 0, kPageTokens * width * sizeof(T));
-      __builtin_memset(keys + span.values_offset, 0, kPageTokens * width * sizeof(T));
-    }
-    const T* source = pages.keys_at(run.longest->table, run.start + at);
-    for (int i = 0; i < head_dim; i += depth) {
+    if (!token || at == first) __builtin_memset(keys, 0, page_size * sizeof(T));
+    const T* source = pages.keys_at(run.table, run.start + at);
+    for (int i = 0; i < pages.key_dim; i += depth) {
       for (int t = 0; t < pages.page_tokens; ++t) {
         __builtin_memcpy(keys + i * kPageTokens + pages.key_index(token + t),
                          source + i * pages.page_tokens + pages.key_index(t), depth * sizeof(T));
@@ -64,11 +74,11 @@ void stage_span(const Pages<T>& pages, const Run& run, T* staging, Span<T>& span
     T* values = keys + span.values_offset + (token & -depth) * width + token % depth;
     source += pages.values_offset;
     if (pages.value_depth < depth) {
-      for (int i = 0; i < head_dim; ++i) values[i * depth] = source[i];
+      for (int i = 0; i < value_dim; ++i) values[i * depth] = source[i];
       continue;
     }
     for (int t = 0; t < pages.page_tokens; t += depth) {
-      __builtin_memcpy(values + t * width, source + t * head_dim, depth * head_dim * sizeof(T));
+      __builtin_memcpy(values + t * width, source + t * value_dim, depth * value_dim * sizeof(T));
     }
   }
 }
@@ -76,16 +86,17 @@ void stage_span(const Pages<T>& pages, const Run& run, T* staging, Span<T>& span
 template <class T>
 void locate_span(const Pages<T>& pages, const Run& run, const Pages<T>& upcoming_pages, const Run& upcoming,
                  Span<T>& span) {
-  span.values_offset = pages.values_offset;
-  for (int page = 0, at = 0; at < tokens_in(run); ++page, at += kPageTokens) {
-    span.keys[page] = pages.keys_at(run.longest->table, run.start + at);
-    span.upcoming_keys[page] = at < tokens_in(upcoming)
-                                   ? upcoming_pages.keys_at(upcoming.longest->table, upcoming.start + at)
+  int upcoming_at = upcoming.begin & -kPageTokens;
+  for (int at = run.begin & -kPageTokens; at < run.end; at += kPageTokens, upcoming_at += kPageTokens) {
+    const int page = at / kPageTokens;
+    span.keys[page] = pages.keys_at(run.table, run.start + at);
+    span.upcoming_keys[page] = upcoming_at < upcoming.end
+                                   ? upcoming_pages.keys_at(upcoming.table, upcoming.start + upcoming_at)
                                    : span.keys[page] + span.values_offset;
   }
 }
 
-bool needs_staging(const Cache& cache) { return cache.block_size < kPageTokens || cache.head_dim % kLanes; }
+bool needs_staging(const Cache& cache) { return cache.block_size < kPageTokens || cache.value_dim % kLanes; }
 
 void clear(Softmax& softmax, int width) {
   for (int i = 0; i < width; i += kLanes) store(softmax.weighted_values + i, Floats{});
@@ -99,9 +110,7 @@ void copy(Softmax& target, const Softmax& source, int width) {
   target.largest = source.largest;
 }
 
-// Folds in the segment that starts at `begin`, for a query that sees some of it.
-void merge(Softmax& total, const Softmax& segment, int64_t begin, int width) {
-  if (!begin) return copy(total, segment, width);
+void merge(Softmax& total, const Softmax& segment, int width) {
   const float largest = total.largest > segment.largest ? total.largest : segment.largest;
   const Floats old_share = exp_nonpositive(splat(total.largest - largest));
   const Floats new_share = exp_nonpositive(splat(segment.largest - largest));
@@ -116,6 +125,8 @@ void merge(Softmax& total, const Softmax& segment, int64_t begin, int width) {
 // One thread's part in a call. A task's rows are its queries' heads: [query][head of the group].
 struct TaskRunner {
   const AttentionCall& call;
+  Rows output;
+  const PackedRows* packed_output;
   int group_heads;
   AttentionRow* rows;
   void* staging;
@@ -128,26 +139,37 @@ struct TaskRunner {
     }
   }
 
-  void finish(const Softmax& total, const Query& query, int head) const {
-    const int head_dim = call.cache.head_dim;
-    const float factor = query.visible ? 1 / sum_of(total.weight_sums) : 0;
-    float result[kMaxHeadDim];
-    for (int i = 0; i < head_dim; i += kLanes) {
-      store(result + i, query.visible ? load(total.weighted_values + i) * factor : Floats{});
-    }
-    if (call.packed_output) return call.packed_output->put(query.output_row, head * head_dim, result, head_dim);
-    narrow(result, row_at(call.output, query.output_row, head * head_dim), call.output.dtype, head_dim);
+  // What turns the weighted values into their mean. A sink takes its share of the weight, and adds no value.
+  float normalizer(const Softmax& total, int head) const {
+    const float sum = sum_of(total.weight_sums);
+    return 1 / (call.params.sinks ? sum + __builtin_expf(call.params.sinks[head] - total.largest) : sum);
   }
 
-  void end_segment(const AttentionTask& task, int64_t begin) const {
-    const int head_dim = call.cache.head_dim;
+  void finish(const Softmax& total, const Query& query, int head) const {
+    const int value_dim = call.cache.value_dim;
+    const float factor = query.end ? normalizer(total, head) : 0;
+    float result[kMaxHeadDim];
+    for (int i = 0; i < value_dim; i += kLanes) {
+      store(result + i, query.end ? load(total.weighted_values + i) * factor : Floats{});
+    }
+    if (packed_output) return packed_output->put(query.output_row, head * value_dim, result, value_dim);
+    narrow(result, row_at(output, query.output_row, head * value_dim), output.dtype, value_dim);
+  }
+
+  // Folds the segment at `start` into a row's total, and delivers the result after the row's last segment.
+  void add_segment(Softmax& total, const Softmax& segment, int64_t start, const Query& query, int head) const {
+    const bool is_first = query.begin >= start, is_last = query.end <= start + kSegmentTokens;
+    if (query.end && !sees_any(query, start, kSegmentTokens)) return;
+    if (is_first && is_last) return finish(segment, query, head);
+    if (is_first) return copy(total, segment, call.cache.value_dim);
+    merge(total, segment, call.cache.value_dim);
+    if (is_last) finish(total, query, head);
+  }
+
+  void end_segment(const AttentionTask& task, int64_t start) const {
     for_each_row(task, [&](int64_t r, const Query& query, int head) {
-      AttentionRow& row = rows[r];
-      if (task.partial >= 0) return copy(partials[task.partial * group_heads + r], row.segment, head_dim);
-      if (!begin && query.visible <= kSegmentTokens) return finish(row.segment, query, head);
-      if (query.visible <= begin) return;
-      merge(row.total, row.segment, begin, head_dim);
-      if (query.visible <= begin + kSegmentTokens) finish(row.total, query, head);
+      if (task.partial < 0) return add_segment(rows[r].total, rows[r].segment, start, query, head);
+      copy(partials[task.partial * group_heads + r], rows[r].segment, call.cache.value_dim);
     });
   }
 
@@ -155,66 +177,77 @@ struct TaskRunner {
   template <class T>
   void attend(const AttentionTask& task, const AttentionTask* next) const {
     using Operand = typename Product<T>::Operand;
-    const int head_dim = call.cache.head_dim;
+    const int key_dim = call.cache.key_dim, value_dim = call.cache.value_dim;
     for_each_row(task, [&](int64_t r, const Query& query, int head) {
-      rows[r].visible = query.visible;
+      rows[r].begin = query.begin;
+      rows[r].end = query.end;
+      rows[r].alibi_slope = call.params.alibi_slopes ? call.params.alibi_slopes[head] : 0;
       const void* source = head_at(call.query, query.token, head);
       Operand* target = reinterpret_cast<Operand*>(rows[r].query);
-      if (call.query.dtype == Dtype::float32) return convert(static_cast<const float*>(source), target, head_dim);
-      convert(static_cast<const T*>(source), target, head_dim);
+      if (call.query.dtype == Dtype::float32) return convert(static_cast<const float*>(source), target, key_dim);
+      convert(static_cast<const T*>(source), target, key_dim);
     });
 
     const Pages<T> pages(call.cache, task.kv_head);
     Span<T> span;
-    span.head_dim = head_dim;
-    span.value_width = round_up(head_dim, kLanes);
-    Run run = find_run(task, task.begin, 0, pages.block_shift);
-    int64_t begin = task.begin;
+    span.key_dim = key_dim;
+    span.values_offset = kPageTokens * key_dim;
+    span.value_width = round_up(value_dim, kLanes);
+    Run run = first_run(task, pages.block_shift);
+    int64_t start = task.begin & -kSegmentTokens;
     do {
-      for_each_row(task, [&](int64_t r, const Query&, int) { clear(rows[r].segment, head_dim); });
-      while (run.longest && run.start < begin + kSegmentTokens) {
-        const Run following = find_run(task, run.start, run.end, pages.block_shift);
+      for_each_row(task, [&](int64_t r, const Query&, int) { clear(rows[r].segment, value_dim); });
+      while (run.table && run.start < start + kSegmentTokens) {
+        const Run following = find_run(task, run.start, run.end_query, pages.block_shift);
         if (needs_staging(call.cache)) {
           stage_span(pages, run, static_cast<T*>(staging), span);
-        } else if (following.longest || !next) {
+        } else if (following.table || !next) {
           locate_span(pages, run, pages, following, span);
         } else {
-          const Run next_first = find_run(*next, next->begin, 0, pages.block_shift);
-          locate_span(pages, run, Pages<T>(call.cache, next->kv_head), next_first, span);
+          locate_span(pages, run, Pages<T>(call.cache, next->kv_head), first_run(*next, pages.block_shift), span);
         }
         span.start = run.start;
-        attend_to_span(rows + run.first * group_heads, (run.end - run.first) * group_heads, span, call.scale);
+        attend_to_span(rows + run.first_query * group_heads, (run.end_query - run.first_query) * group_heads, span,
+                       call.params);
         run = following;
       }
-      end_segment(task, begin);
-      begin += kSegmentTokens;
-    } while (begin < task.end);
+      end_segment(task, start);
+      start += kSegmentTokens;
+    } while (start < task.end);
   }
 
   void merge_partials(const AttentionTask& task) const {
     for_each_row(task, [&](int64_t r, const Query& query, int head) {
       const Softmax* segment = partials + task.partial * group_heads + r;
-      for (int64_t begin = 0; begin < query.visible; begin += kSegmentTokens) {
-        merge(rows[r].total, *segment, begin, call.cache.head_dim);
+      for (int64_t start = task.begin & -kSegmentTokens; start < query.end; start += kSegmentTokens) {
+        add_segment(rows[r].total, *segment, start, query, head);
         segment += task.num_queries * group_heads;
       }
-      finish(rows[r].total, query, head);
     });
   }
 };
 
 }  // namespace
 
-Attention::Attention(Resources resources, const AttentionPlan& plan, const Cache& cache, int num_heads)
-    : group_heads_(num_heads / cache.num_kv_heads),
-      rows_(resources.scratch, resources.num_threads, int64_t(plan.max_group_queries) * group_heads_),
-      staged_spans_(resources.scratch, resources.num_threads,
-                    needs_staging(cache) ? 2 * kSpanTokens * round_up(cache.head_dim, kLanes) : 0),
-      partials_(static_cast<Softmax*>(resources.scratch.take(plan.num_partials * group_heads_ * sizeof(Softmax)))) {}
+void AttentionNeeds::include(const AttentionPlan& plan, const Cache& cache, int num_heads) {
+  const int64_t group_heads = num_heads / cache.num_kv_heads;
+  num_rows = max(num_rows, plan.max_group_queries * group_heads);
+  num_partials = max(num_partials, plan.num_partials * group_heads);
+  if (needs_staging(cache)) {
+    staged_floats = max(staged_floats, kSpanTokens * (cache.key_dim + round_up(cache.value_dim, kLanes)));
+  }
+}
 
-void Attention::run(Worker& worker, const AttentionCall& call) const {
+Attention::Attention(Resources resources, const AttentionNeeds& needs)
+    : rows_(resources.scratch, resources.num_threads, needs.num_rows),
+      staged_spans_(resources.scratch, resources.num_threads, needs.staged_floats),
+      partials_(static_cast<Softmax*>(resources.scratch.take(needs.num_partials * sizeof(Softmax)))) {}
+
+void Attention::run(Worker& worker, const AttentionCall& call, Rows output, const PackedRows* packed_output) const {
   const AttentionPlan& plan = call.plan;
-  const TaskRunner runner{call, group_heads_, rows_[worker.index], staged_spans_[worker.index], partials_};
+  const int group_heads = call.num_heads / call.cache.num_kv_heads;
+  const TaskRunner runner{
+      call, output, packed_output, group_heads, rows_[worker.index], staged_spans_[worker.index], partials_};
   worker.for_each(plan.num_tasks, [&](int64_t i) {
     const AttentionTask* next = i + 1 < plan.num_tasks ? &plan.tasks[i + 1] : nullptr;
     with_type(call.cache.dtype, [&](auto type) { runner.attend<decltype(type)>(plan.tasks[i], next); });
@@ -222,16 +255,13 @@ void Attention::run(Worker& worker, const AttentionCall& call) const {
   worker.for_each(plan.num_merges, [&](int64_t i) { runner.merge_partials(plan.merges[i]); });
 }
 
-void attention(Resources resources, Heads query, int num_heads, const AttentionPlan& plan, const Cache& cache,
-               float scale, Rows output) {
-  int64_t num_positions = 0;
-  for (int64_t i = 0; i < plan.num_tasks; ++i) {
-    num_positions += (plan.tasks[i].end - plan.tasks[i].begin) * plan.tasks[i].num_queries;
-  }
-  resources.num_threads = threads_for(num_positions * 2 * cache.head_dim, resources.num_threads);
-  const Attention kernel(resources, plan, cache, num_heads);
-  run_team(resources.num_threads,
-           [&](Worker& worker) { kernel.run(worker, {query, plan, cache, scale, output, nullptr}); });
+void attention(Resources resources, const AttentionCall& call, Rows output) {
+  resources.num_threads =
+      threads_for(call.plan.work * (call.cache.key_dim + call.cache.value_dim), resources.num_threads);
+  AttentionNeeds needs;
+  needs.include(call.plan, call.cache, call.num_heads);
+  const Attention kernel(resources, needs);
+  run_team(resources.num_threads, [&](Worker& worker) { kernel.run(worker, call, output, nullptr); });
 }
 
 }  // namespace hf_paged::HF_PAGED_ISA

@@ -7,24 +7,21 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-struct AttentionCall {
-  Heads query;
-  const AttentionPlan& plan;
-  const Cache& cache;
-  float scale;
-  // [rows, num_heads * head_dim], packed for the next matmul if `packed_output` is set.
-  Rows output;
-  const PackedRows* packed_output;
+// The working memory that some calls need.
+struct AttentionNeeds {
+  void include(const AttentionPlan&, const Cache&, int num_heads);
+
+  int64_t num_rows = 0, staged_floats = 0, num_partials = 0;
 };
 
-// Holds the working memory for any number of calls with one plan and one shape of cache.
 class Attention {
  public:
-  Attention(Resources, const AttentionPlan&, const Cache&, int num_heads);
-  void run(Worker&, const AttentionCall&) const;
+  Attention(Resources, const AttentionNeeds&);
+
+  // The result is [rows, num_heads * value_dim]. It goes to `packed_output`, for the next matmul, unless that is null.
+  void run(Worker&, const AttentionCall&, Rows output, const PackedRows* packed_output) const;
 
  private:
-  int group_heads_;  // The query heads that share a key head.
   ScratchRows<AttentionRow> rows_;
   ScratchRows<float> staged_spans_;
   Softmax* partials_;

@@ -1,5 +1,7 @@
 #include "cpu/kernels/attention_tiles.h"
 
+#include "cpu/kernels/activations.h"
+
 namespace hf_paged::HF_PAGED_ISA {
 namespace {
 
@@ -13,12 +15,21 @@ constexpr int kWidest = kRegisters == 32 || kRows <= 3 ? 4 : 2;
 template <class T>
 constexpr int kPhases = Product<T>::kPaired ? 1 : kDepth<T>;
 
-// `first_only` hides the second term of each lane: an unwritten slot may hold NaN, which a zero weight would not hide.
+// Tokens, counted from the start of a span.
+struct Range {
+  int begin, end;
+};
+
+// Which of a lane's two terms count. A slot that no row sees may hold NaN, which a zero weight would not hide.
+enum class Terms { both, first, second };
+
 template <class T>
-HF_PAGED_INLINE Floats load_cached(const T* source, int phase, bool first_only) {
+HF_PAGED_INLINE Floats load_cached(const T* source, int phase, Terms terms) {
   if constexpr (kDepth<T> == 1) return load(source);
   const Words pairs = read<Words>(source);
-  if constexpr (Product<T>::kPaired) return Floats(first_only ? pairs & 0xffff : pairs);
+  if constexpr (Product<T>::kPaired) {
+    return Floats(terms == Terms::both ? pairs : terms == Terms::first ? pairs & 0xffff : high_halves(pairs));
+  }
   return Floats(phase ? high_halves(pairs) : pairs << 16);
 }
 
@@ -26,20 +37,20 @@ HF_PAGED_INLINE Floats load_cached(const T* source, int phase, bool first_only) 
 // apart. Prefetches the same places `ahead` bytes on.
 template <class T, int kRows, int kVectors>
 HF_PAGED_INLINE void multiply_step(Floats (&sums)[kRows][kVectors], const float* factors,
-                                   const T* const (&cached)[kVectors], int64_t ahead, bool first_only = false) {
+                                   const T* const (&cached)[kVectors], int64_t ahead, Terms terms = Terms::both) {
   constexpr int kVectorsPerLine = kCacheLineBytes / (kLanes * kDepth<T> * sizeof(T));
   constexpr int kRowStride = sizeof(AttentionRow) / sizeof(float);
   HF_PAGED_UNROLL for (int v = 0; v < kVectors; v += kVectorsPerLine) prefetch(uintptr_t(cached[v]) + ahead);
   HF_PAGED_UNROLL for (int phase = 0; phase < kPhases<T>; ++phase) {
-    if (phase && first_only) break;
+    if (kPhases<T> > 1 && terms == (phase ? Terms::first : Terms::second)) continue;
     add_outer_product<T>(
         sums,
         [&](int r) __attribute__((always_inline)) { return splat(read<float>(factors + r * kRowStride + phase)); },
-        [&](int v) __attribute__((always_inline)) { return load_cached(cached[v], phase, first_only); });
+        [&](int v) __attribute__((always_inline)) { return load_cached(cached[v], phase, terms); });
   }
 }
 
-// Scores for the vectors of tokens from `first` to `end`. Prefetches their values.
+// Scores for the vectors of tokens from `first`, which starts a page, to `end`. Prefetches their values.
 template <class T, int kRows, int kVectors>
 void score(AttentionRow* rows, const Span<T>& span, int first, int end) {
   for (; first + kVectors <= end; first += kVectors) {
@@ -51,7 +62,7 @@ void score(AttentionRow* rows, const Span<T>& span, int first, int end) {
       keys[v] = span.keys[first / kVectorsPerPage + v / kVectorsPerPage] + within_page * kLanes * kDepth<T>;
     }
     const int64_t ahead = span.values_offset * sizeof(T);
-    const float *query = rows->query, *query_end = query + span.head_dim / kDepth<T> * kPhases<T>;
+    const float *query = rows->query, *query_end = query + span.key_dim / kDepth<T> * kPhases<T>;
     for (; query != query_end; query += kPhases<T>) {
       multiply_step(sums, query, keys, ahead);
       HF_PAGED_UNROLL for (const T*& key : keys) key += kPageTokens * kDepth<T>;
@@ -65,9 +76,9 @@ void score(AttentionRow* rows, const Span<T>& span, int first, int end) {
   }
 }
 
-// Adds the weighted values of `num_tokens` to the vectors of features from `first` on. Prefetches the upcoming keys.
+// Adds the weighted values of `tokens` to the vectors of features from `first` on. Prefetches the upcoming keys.
 template <class T, int kRows, int kVectors>
-void weigh_values(AttentionRow* rows, const Span<T>& span, int first, int num_tokens) {
+void weigh_values(AttentionRow* rows, const Span<T>& span, int first, Range tokens) {
   const int end = span.value_width / kLanes;
   const int64_t stride = span.value_width * kDepth<T>;
   for (; first + kVectors <= end; first += kVectors) {
@@ -77,22 +88,28 @@ void weigh_values(AttentionRow* rows, const Span<T>& span, int first, int num_to
         sums[r][v] = load(rows[r].segment.weighted_values + (first + v) * kLanes);
       }
     }
-    const float* weights = rows->scores;
+    const float* weights = rows->scores + tokens.begin / kDepth<T> * kPhases<T>;
     const T* values = nullptr;
-    const auto step = [&](int64_t ahead, bool first_only) __attribute__((always_inline)) {
+    const auto step = [&](int64_t ahead, Terms terms) __attribute__((always_inline)) {
       const T* vectors[kVectors];
       HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = values + v * kLanes * kDepth<T>;
-      multiply_step(sums, weights, vectors, ahead, first_only);
+      multiply_step(sums, weights, vectors, ahead, terms);
     };
-    for (int page = 0; page * kPageTokens < num_tokens; ++page) {
+    for (int token = tokens.begin; token < tokens.end;) {
+      const int page = token / kPageTokens, page_end = min((page + 1) * kPageTokens, tokens.end);
       values = span.keys[page] + span.values_offset;
       const int64_t ahead = uintptr_t(span.upcoming_keys[page]) - uintptr_t(values);
-      const float* page_end = weights + min(kPageTokens, num_tokens - page * kPageTokens) / kDepth<T> * kPhases<T>;
-      for (values += first * kLanes * kDepth<T>; weights != page_end; weights += kPhases<T>, values += stride) {
-        step(ahead, false);
+      values += token % kPageTokens / kDepth<T> * stride + first * kLanes * kDepth<T>;
+      if (__builtin_expect(token % kDepth<T>, false)) {
+        step(ahead, Terms::second);
+        weights += kPhases<T>;
+        values += stride;
       }
+      const float* weights_end = rows->scores + page_end / kDepth<T> * kPhases<T>;
+      for (; weights != weights_end; weights += kPhases<T>, values += stride) step(ahead, Terms::both);
+      token = page_end;
     }
-    if (num_tokens % kDepth<T>) step(0, true);
+    if (tokens.end % kDepth<T>) step(0, Terms::first);
     HF_PAGED_UNROLL for (int r = 0; r < kRows; ++r) {
       HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) {
         store(rows[r].segment.weighted_values + (first + v) * kLanes, sums[r][v]);
@@ -100,19 +117,24 @@ void weigh_values(AttentionRow* rows, const Span<T>& span, int first, int num_to
     }
   }
   if constexpr (kVectors > 1) {
-    if (first < end) weigh_values<T, kRows, kVectors / 2>(rows, span, first, num_tokens);
+    if (first < end) weigh_values<T, kRows, kVectors / 2>(rows, span, first, tokens);
   }
 }
 
-// Turns a row's first `num_scores` into weights: zero for all but the first `num_visible`.
+// Turns a row's scores for a tile's `tokens` into weights: zero for those that it has not `seen`.
 template <class Operand>
-[[gnu::noinline]] void weights_from_scores(AttentionRow& row, int num_visible, int num_scores, int value_width,
-                                           float scale) {
+[[gnu::noinline]] void weights_from_scores(AttentionRow& row, Range seen, Range tokens, int64_t span_start,
+                                           int value_width, const AttentionParams& params) {
   Softmax& softmax = row.segment;
+  const int first = tokens.begin & -kLanes;
+  const float cap = params.soft_cap, scale = cap ? params.scale / cap : params.scale, slope = row.alibi_slope;
   Floats largest = splat(softmax.largest);
-  for (int i = 0; i < num_scores; i += kLanes) {
+  for (int i = first; i < tokens.end; i += kLanes) {
     Floats scores = load(row.scores + i) * scale;
-    if (i + kLanes > num_visible) scores = keep_first(scores, num_visible - i, -kInfinity);
+    if (cap) scores = tanh(scores) * cap;
+    if (slope) scores += slope * (lane_numbers() + float(span_start + i - (row.end - 1)));
+    if (i < seen.begin) scores = lane_numbers() < float(seen.begin - i) ? splat(-kInfinity) : scores;
+    if (i + kLanes > seen.end) scores = keep_first(scores, seen.end - i, -kInfinity);
     store(row.scores + i, scores);
     largest = max(scores, largest);
   }
@@ -125,7 +147,7 @@ template <class Operand>
       store(softmax.weighted_values + i, load(softmax.weighted_values + i) * shrink);
     }
   }
-  for (int i = 0; i < num_scores; i += kLanes) {
+  for (int i = first; i < tokens.end; i += kLanes) {
     const Floats weights = exp_nonpositive(load(row.scores + i) - peak);
     sums += weights;
     store(reinterpret_cast<Operand*>(row.scores) + i, weights);
@@ -135,35 +157,38 @@ template <class Operand>
 }
 
 template <class T, int kRows>
-void attend_tile(AttentionRow* rows, int64_t num_rows, const Span<T>& span, float scale) {
+void attend_tile(AttentionRow* rows, int64_t num_rows, const Span<T>& span, const AttentionParams& params) {
   if constexpr (kRows > 1) {
-    if (num_rows < kRows) return attend_tile<T, kRows - 1>(rows, num_rows, span, scale);
+    if (num_rows < kRows) return attend_tile<T, kRows - 1>(rows, num_rows, span, params);
   }
-  const auto visible = [&](int r) { return min(rows[r].visible - span.start, kSpanTokens); };
-  int num_tokens = 0;
-  for (int r = 0; r < kRows; ++r) num_tokens = max(num_tokens, visible(r));
-  score<T, kRows, kWidest<kRows>>(rows, span, 0, ceil_div(num_tokens, kLanes));
+  Range seen[kRows], tokens{kSpanTokens, 0};
   for (int r = 0; r < kRows; ++r) {
-    weights_from_scores<typename Product<T>::Operand>(rows[r], visible(r), num_tokens, span.value_width, scale);
+    seen[r] = {int(max(rows[r].begin - span.start, 0)), int(min(rows[r].end - span.start, kSpanTokens))};
+    tokens = {int(min(tokens.begin, seen[r].begin)), int(max(tokens.end, seen[r].end))};
   }
-  weigh_values<T, kRows, kWidest<kRows>>(rows, span, 0, num_tokens);
+  score<T, kRows, kWidest<kRows>>(rows, span, tokens.begin / kPageTokens * kVectorsPerPage,
+                                  ceil_div(tokens.end, kLanes));
+  for (int r = 0; r < kRows; ++r) {
+    weights_from_scores<typename Product<T>::Operand>(rows[r], seen[r], tokens, span.start, span.value_width, params);
+  }
+  weigh_values<T, kRows, kWidest<kRows>>(rows, span, 0, tokens);
 }
 
 }  // namespace
 
 template <class T>
-void attend_to_span(AttentionRow* rows, int64_t num_rows, const Span<T>& span, float scale) {
+void attend_to_span(AttentionRow* rows, int64_t num_rows, const Span<T>& span, const AttentionParams& params) {
   // Tiles of even heights: a lone last row would run at a fraction of the speed.
   for (int64_t tiles_left = ceil_div(num_rows, kMaxTileRows); tiles_left; --tiles_left) {
     const int64_t height = ceil_div(num_rows, tiles_left);
-    attend_tile<T, kMaxTileRows>(rows, height, span, scale);
+    attend_tile<T, kMaxTileRows>(rows, height, span, params);
     rows += height;
     num_rows -= height;
   }
 }
 
-template void attend_to_span(AttentionRow*, int64_t, const Span<float>&, float);
-template void attend_to_span(AttentionRow*, int64_t, const Span<BFloat16>&, float);
-template void attend_to_span(AttentionRow*, int64_t, const Span<Float16>&, float);
+template void attend_to_span(AttentionRow*, int64_t, const Span<float>&, const AttentionParams&);
+template void attend_to_span(AttentionRow*, int64_t, const Span<BFloat16>&, const AttentionParams&);
+template void attend_to_span(AttentionRow*, int64_t, const Span<Float16>&, const AttentionParams&);
 
 }  // namespace hf_paged::HF_PAGED_ISA

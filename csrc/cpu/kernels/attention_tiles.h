@@ -23,7 +23,8 @@ struct AttentionRow {
   float query[kMaxHeadDim];
   float scores[kSpanTokens];
   Softmax segment, total;
-  int64_t visible;
+  int64_t begin, end;  // As in its Query.
+  float alibi_slope;
 };
 
 // Up to kSpanTokens of context, in full pages whose values are a whole number of vectors wide.
@@ -32,11 +33,11 @@ struct Span {
   const T* keys[kSpanPages];
   const T* upcoming_keys[kSpanPages];  // What to prefetch.
   int64_t values_offset, start;
-  int head_dim, value_width;
+  int key_dim, value_width;
 };
 
-// Folds the span into each row's `segment`. Every row sees at least the span's first token.
+// Folds the span into each row's `segment`. Every row sees some of the span, and only the pages that they see are read.
 template <class T>
-void attend_to_span(AttentionRow* rows, int64_t num_rows, const Span<T>&, float scale);
+void attend_to_span(AttentionRow* rows, int64_t num_rows, const Span<T>&, const AttentionParams&);
 
 }  // namespace hf_paged::HF_PAGED_ISA

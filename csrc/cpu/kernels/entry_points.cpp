@@ -2,6 +2,6 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-extern const KernelTable kernel_table = {write_kv, attention, norm, silu_mul, linear, top_k, run_layers};
+extern const KernelTable kernel_table = {write_kv, read_kv, attention, norm, activate, linear, top_k};
 
 }  // namespace hf_paged::HF_PAGED_ISA

@@ -1,10 +1,10 @@
-// The order of the elements in a cached [block_size, head_dim] tile.
+// The order of the elements that one head has in one block.
 //
-// A tile is a run of pages of 16 tokens, or one shorter page. Both of attention's products then read whole vectors and
-// sum down the lanes, never across them:
+// They are a run of pages of 16 tokens, or one shorter page. A page has its keys and then its values, arranged so that
+// both of attention's products read whole vectors and sum down the lanes, never across them:
 //
-//   keys    [head_dim / depth][token][depth]
-//   values  [token / depth][head_dim][depth]
+//   keys    [key_dim / depth][token][depth]
+//   values  [token / depth][value_dim][depth]
 //
 // `depth` is 2 for bfloat16, so that a lane holds two terms of the same sum, and otherwise 1.
 #pragma once
@@ -23,17 +23,19 @@ inline constexpr int kDepth<BFloat16> = 2;
 template <class T>
 struct Pages {
   Pages(const Cache& cache, int kv_head)
-      : head_dim(cache.head_dim),
+      : key_dim(cache.key_dim),
+        value_dim(cache.value_dim),
         page_tokens(min(cache.block_size, kPageTokens)),
         value_depth(min(kDepth<T>, page_tokens)),
         block_shift(__builtin_ctz(cache.block_size)),
-        values_offset(int64_t(cache.num_kv_heads) * cache.block_size * head_dim),
-        data(static_cast<T*>(cache.data) + int64_t(kv_head) * cache.block_size * head_dim) {}
+        values_offset(page_tokens * key_dim),
+        block_stride(int64_t(cache.num_kv_heads) * cache.block_size * (key_dim + value_dim)),
+        data(static_cast<T*>(cache.data) + int64_t(kv_head) * cache.block_size * (key_dim + value_dim)) {}
 
   // The keys of the page that holds this slot. Its values are `values_offset` further on.
   T* keys_of_slot(int64_t slot) const {
     const int64_t block = slot >> block_shift, first_token = (slot - (block << block_shift)) & -page_tokens;
-    return data + block * 2 * values_offset + first_token * head_dim;
+    return data + block * block_stride + first_token * (key_dim + value_dim);
   }
 
   T* keys_at(const int32_t* table, int64_t position) const {
@@ -43,10 +45,10 @@ struct Pages {
 
   // Where a token's first feature lies in its page.
   int key_index(int token) const { return token * kDepth<T>; }
-  int value_index(int token) const { return (token & -value_depth) * head_dim + (token & (value_depth - 1)); }
+  int value_index(int token) const { return (token & -value_depth) * value_dim + (token & (value_depth - 1)); }
 
-  int head_dim, page_tokens, value_depth, block_shift;
-  int64_t values_offset;
+  int key_dim, value_dim, page_tokens, value_depth, block_shift;
+  int64_t values_offset, block_stride;
   T* data;
 };
 

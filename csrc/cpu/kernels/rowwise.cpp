@@ -1,5 +1,6 @@
 #include "cpu/kernels/rowwise.h"
 
+#include "cpu/kernels/activations.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/team.h"
 
@@ -26,9 +27,9 @@ void normalize(const float* input, int64_t width, const Norm& norm, float* outpu
     const auto* bias = static_cast<const decltype(type)*>(norm.bias);
     for (int64_t i = 0; i < width; i += kLanes) {
       Floats x = (load(input + i) - mean) * factor;
-      if (weight) x *= load_some(weight + i, width - i);
+      if (weight) x *= load_some(weight + i, width - i) + norm.weight_offset;
       if (bias) x += load_some(bias + i, width - i);
-      store(output + i, x);
+      store_some(output + i, x, width - i);
     }
   });
 }
@@ -54,15 +55,18 @@ void norm(Resources resources, Rows input, Rows residual, int64_t num_rows, int6
   });
 }
 
-void silu_mul(Resources resources, Rows gate, Rows up, int64_t num_rows, int64_t width, Rows output) {
+void activate(Resources resources, Rows input, Activation activation, Rows factor, int64_t num_rows, int64_t width,
+              Rows output) {
   run_team(threads_for(num_rows * width, resources.num_threads), [&](Worker& worker) {
     worker.for_each(num_rows, [&](int64_t row) {
       with_type(output.dtype, [&](auto type) {
         using T = decltype(type);
-        const T *gates = static_cast<T*>(row_at(gate, row)), *ups = static_cast<T*>(row_at(up, row));
-        T* products = static_cast<T*>(row_at(output, row));
+        const T* inputs = static_cast<T*>(row_at(input, row));
+        const T* factors = factor.data ? static_cast<T*>(row_at(factor, row)) : nullptr;
+        T* outputs = static_cast<T*>(row_at(output, row));
         for (int64_t i = 0; i < width; i += kLanes) {
-          store_some(products + i, silu(load_some(gates + i, width - i)) * load_some(ups + i, width - i), width - i);
+          const Floats values = activated(load_some(inputs + i, width - i), activation);
+          store_some(outputs + i, factors ? values * load_some(factors + i, width - i) : values, width - i);
         }
       });
     });

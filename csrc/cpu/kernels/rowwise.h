@@ -5,7 +5,7 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-// `output` may be `input`. Both have room for whole vectors.
+// `output` may be `input`. `input` is read in whole vectors.
 void normalize(const float* input, int64_t width, const Norm&, float* output);
 
 }  // namespace hf_paged::HF_PAGED_ISA

@@ -82,10 +82,14 @@ HF_PAGED_INLINE void store_some(T* target, Floats values, int64_t count) {
   __builtin_memcpy(target, padded, count * sizeof(T));
 }
 
+HF_PAGED_INLINE Floats lane_numbers() {
+  static constexpr float kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load(kNumbers);
+}
+
 // The first `count` lanes of `values`, then `filler`.
 HF_PAGED_INLINE Floats keep_first(Floats values, int64_t count, float filler) {
-  static constexpr float kLaneNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-  return load(kLaneNumbers) < float(count) ? values : splat(filler);
+  return lane_numbers() < float(count) ? values : splat(filler);
 }
 
 template <class Combine>
@@ -115,11 +119,6 @@ HF_PAGED_INLINE Floats exp_nonpositive(Floats x) {
   Floats series = splat(1.f / 720);
   HF_PAGED_UNROLL for (float coefficient : kTaylor) series = mul_add(series, r, splat(coefficient));
   return x < -87.f ? Floats{} : series * Floats(Words(rounded) << 23);
-}
-
-HF_PAGED_INLINE Floats silu(Floats x) {
-  const Floats decay = exp_nonpositive(Floats(Words(x) | 0x80000000));
-  return (x < 0.f ? x * decay : x) / (decay + 1.f);
 }
 
 // Into the second-level cache. The address need not be valid.

@@ -13,24 +13,23 @@ void store_in_page(const float* key, const float* value, const Pages<T> pages, i
   const int token = slot & (pages.page_tokens - 1);
   T rounded[kMaxHeadDim];
 
-  convert(key, rounded, pages.head_dim);
+  convert(key, rounded, pages.key_dim);
   T* keys = page + pages.key_index(token);
-  HF_PAGED_UNROLL for (int i = 0; i < pages.head_dim; i += kDepth<T>) {
+  HF_PAGED_UNROLL for (int i = 0; i < pages.key_dim; i += kDepth<T>) {
     __builtin_memcpy(keys + i * pages.page_tokens, rounded + i, kDepth<T> * sizeof(T));
   }
 
   T* values = page + pages.values_offset + pages.value_index(token);
-  if (pages.value_depth == 1) return convert(value, values, pages.head_dim);
-  convert(value, rounded, pages.head_dim);
+  if (pages.value_depth == 1) return convert(value, values, pages.value_dim);
+  convert(value, rounded, pages.value_dim);
   // An element at a time: another thread may be writing the other half of each lane.
-  HF_PAGED_UNROLL for (int i = 0; i < pages.head_dim; ++i) values[i * kDepth<T>] = rounded[i];
+  HF_PAGED_UNROLL for (int i = 0; i < pages.value_dim; ++i) values[i * kDepth<T>] = rounded[i];
 }
 
 }  // namespace
 
-void rotate(float* head, int head_dim, Rope rope, int64_t token) {
-  if (!rope.cos) return;
-  const int half = head_dim / 2;
+void rotate(float* head, Rope rope, int64_t token) {
+  const int half = rope.num_pairs;
   for (int i = 0; i < half; i += kLanes) {
     const int count = half - i;
     const Floats cos = load_some(rope.cos + token * half + i, count);
@@ -48,19 +47,19 @@ void store_in_slot(const float* key, const float* value, const Cache& cache, int
 
 void write_kv(Resources resources, Heads query, Heads key, Heads value, Heads rotated_query, int64_t num_tokens,
               int num_heads, const int32_t* slots, Rope rope, const Cache& cache) {
-  const int head_dim = cache.head_dim;
-  run_team(threads_for(num_tokens * num_heads * head_dim * 4, resources.num_threads), [&](Worker& worker) {
+  const int key_dim = cache.key_dim;
+  run_team(threads_for(num_tokens * num_heads * key_dim * 4, resources.num_threads), [&](Worker& worker) {
     worker.for_each(num_tokens, [&](int64_t token) {
       float rotated[kMaxHeadDim], plain[kMaxHeadDim];
-      for (int head = 0; rope.cos && head < num_heads; ++head) {
-        widen(head_at(query, token, head), cache.dtype, rotated, head_dim);
-        rotate(rotated, head_dim, rope, token);
-        narrow(rotated, head_at(rotated_query, token, head), cache.dtype, head_dim);
+      for (int head = 0; rope.num_pairs && head < num_heads; ++head) {
+        widen(head_at(query, token, head), cache.dtype, rotated, key_dim);
+        rotate(rotated, rope, token);
+        narrow(rotated, head_at(rotated_query, token, head), cache.dtype, key_dim);
       }
       for (int head = 0; head < cache.num_kv_heads; ++head) {
-        widen(head_at(key, token, head), cache.dtype, rotated, head_dim);
-        widen(head_at(value, token, head), cache.dtype, plain, head_dim);
-        rotate(rotated, head_dim, rope, token);
+        widen(head_at(key, token, head), cache.dtype, rotated, key_dim);
+        widen(head_at(value, token, head), cache.dtype, plain, cache.value_dim);
+        rotate(rotated, rope, token);
         store_in_slot(rotated, plain, cache, head, slots[token]);
       }
     });

@@ -6,7 +6,7 @@
 namespace hf_paged::HF_PAGED_ISA {
 
 // In place.
-void rotate(float* head, int head_dim, Rope, int64_t token);
+void rotate(float* head, Rope, int64_t token);
 
 void store_in_slot(const float* key, const float* value, const Cache&, int kv_head, int64_t slot);
 

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from hf_paged.ops import checks
-from hf_paged.ops.cpu import structs
-from hf_paged.ops.cpu.layer_stack import CpuLayerStack, can_stack
+from hf_paged.ops.cpu import step, structs
 from hf_paged.ops.cpu.memory import empty_in_huge_pages
-from hf_paged.ops.interface import AttentionBatch, KVBlocks, LayerStack, LayerWeights, Linear, Norm, Ops, Rope, TopK
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import Activation, AttentionBatch, AttentionParams, KVBlocks, Linear, Norm, Rope, TopK
 
 # From about here a product is bound by arithmetic, at which AMX is several times faster than the kernels' vectors.
 _MIN_ROWS_FOR_AMX = 64
@@ -54,8 +54,8 @@ class CpuOps(Ops):
     def __reduce__(self) -> tuple[type["CpuOps"], tuple[str | None]]:
         return type(self), (self._forced_isa,)
 
-    def unsupported(self, dtype: torch.dtype, head_dim: int, block_size: int) -> str | None:
-        return checks.unsupported_cache(dtype, head_dim, block_size)
+    def unsupported(self, dtype: torch.dtype, key_dim: int, value_dim: int, block_size: int) -> str | None:
+        return step.unsupported(dtype, key_dim, value_dim, block_size)
 
     def empty_blocks(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return empty_in_huge_pages(shape, dtype) if device.type == "cpu" else super().empty_blocks(shape, dtype, device)
@@ -65,39 +65,53 @@ class CpuOps(Ops):
         rope: Rope | None,
     ) -> Tensor:  # fmt: skip
         cache = blocks.layers[layer]
-        checks.check_cache(cache, "cpu")
-        indices = structs.checked_batch(self._native, batch, cache.shape[3])
-        checks.check_query(query, cache, batch)
-        checks.check_key_value(key, value, cache, batch)
-        rope = rope and checks.checked_rope(rope, cache, batch)
-        rotated = query if rope is None else query.new_empty(query.shape)
-        tensors = _dense_heads(query), _dense_heads(key), _dense_heads(value), rotated
+        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        indices = step.checked_batch(self._native, batch, layout.block_size)
+        query = step.checked_query(query, cache, layout, batch)
+        num_tokens, num_heads, key_dim = query.shape
+        key = step.checked_heads("key", key, cache.dtype, (num_tokens, layout.num_kv_heads, key_dim))
+        value = step.checked_heads("value", value, cache.dtype, (num_tokens, layout.num_kv_heads, layout.value_dim))
+        rope = step.checked_rope(rope, cache, key_dim, batch) if rope and rope.cos.shape[-1] else None
+        rotated = query.new_empty(num_tokens, num_heads, key_dim) if rope else query
         self._build.write_kv(
-            *map(structs.heads, tensors), query.shape[1], indices, structs.rope(rope), structs.cache(cache),
-            torch.get_num_threads(),
+            structs.heads(query), structs.heads(key), structs.heads(value), structs.heads(rotated), num_heads, indices,
+            structs.rope(rope), layout, torch.get_num_threads(),
         )  # fmt: skip
         return rotated
 
-    def attention(self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, scale: float) -> Tensor:
+    def read_kv(self, blocks: KVBlocks, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        cache, slots = blocks.layers[layer], slots.contiguous()
+        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        checks.check_tensor("slots", slots, structs.CPU, torch.int64, (None,))
+        key = cache.new_empty(len(slots), layout.num_kv_heads, layout.key_dim)
+        value = cache.new_empty(len(slots), layout.num_kv_heads, layout.value_dim)
+        self._build.read_kv(
+            layout, structs.indices(slots), structs.heads(key), structs.heads(value), torch.get_num_threads()
+        )
+        return key, value
+
+    def attention(
+        self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
+    ) -> Tensor:
         cache = blocks.layers[layer]
-        checks.check_cache(cache, "cpu")
-        indices = structs.checked_batch(self._native, batch, cache.shape[3])
-        checks.check_query(query, cache, batch)
-        query = _dense_heads(query)
-        output = query.new_empty(query.shape)
+        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        indices = step.checked_batch(self._native, batch, layout.block_size)
+        query = step.checked_query(query, cache, layout, batch)
+        num_tokens, num_heads, _ = query.shape
+        checks.check_params(params, num_heads, structs.CPU)
+        output = query.new_empty(num_tokens, num_heads, layout.value_dim)
         self._build.attention(
-            structs.heads(query), query.shape[1], indices, structs.cache(cache), scale, structs.rows(output),
-            torch.get_num_threads(),
+            structs.heads(query), num_heads, indices, layout, structs.params(params),
+            (output.data_ptr(), layout.dtype_code, num_heads * layout.value_dim), torch.get_num_threads(),
         )  # fmt: skip
         return output
 
     def copy_blocks(self, blocks: KVBlocks, pairs: Tensor) -> None:
         layers = list(blocks.layers)
-        for layer in layers:
-            checks.check_cache(layer, "cpu")
+        layouts = [step.checked_cache(*layer) for layer in zip(layers, blocks.key_dims, strict=True)]
         pairs = pairs.contiguous()
         checks.check_tensor("pairs", pairs, structs.CPU, torch.int32, (None, 2))
-        self._native.copy_blocks(list(map(structs.cache, layers)), structs.indices(pairs), torch.get_num_threads())
+        self._native.copy_blocks(layouts, structs.indices(pairs), torch.get_num_threads())
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         if not _can_norm(hidden, norm):
@@ -111,23 +125,26 @@ class CpuOps(Ops):
         total = addend.new_empty(addend.shape)
         return self._norm(hidden, structs.rows(addend), structs.rows(total), norm), total.view(hidden.shape)
 
-    def silu_mul(self, gate: Tensor, up: Tensor) -> Tensor:
-        if not (checks.is_plain_activation(gate, "cpu") and checks.is_alike(up, gate)):
-            return super().silu_mul(gate, up)
-        gates, ups = checks.as_rows(gate, gate.shape[-1]), checks.as_rows(up, gate.shape[-1])
-        output = gates.new_empty(gates.shape)
-        self._build.silu_mul(
-            structs.rows(gates), structs.rows(ups), *gates.shape, structs.rows(output), torch.get_num_threads()
-        )
-        return output.view(gate.shape)
+    def activate(self, hidden: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+        if not (checks.is_plain_activation(hidden, "cpu") and (factor is None or checks.is_alike(factor, hidden))):
+            return super().activate(hidden, activation, factor)
+        rows = checks.as_rows(hidden, hidden.shape[-1])
+        factors = None if factor is None else checks.as_rows(factor, hidden.shape[-1])
+        output = rows.new_empty(rows.shape)
+        self._build.activate(
+            structs.rows(rows), structs.ACTIVATION_CODES[activation],
+            structs.NO_ROWS if factors is None else structs.rows(factors), *rows.shape, structs.rows(output),
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output.view(hidden.shape)
 
     def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
-        if not _can_multiply(hidden, linear) or self.torch_multiplies_faster(hidden):
+        if not _can_multiply(hidden, linear) or self._torch_multiplies_faster(hidden):
             return super().linear(hidden, linear)
         return self._multiply(hidden, linear, hidden.new_empty((*hidden.shape[:-1], linear.weight.shape[0])))
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        if not _can_multiply(hidden, head) or self.torch_multiplies_faster(hidden):
+        if not _can_multiply(hidden, head) or self._torch_multiplies_faster(hidden):
             return super().logits(hidden, head)
         # The heap would hand over fresh small pages at most steps, whose faults can cost as much as the product.
         output = empty_in_huge_pages((*hidden.shape[:-1], head.weight.shape[0]), torch.float32)
@@ -148,13 +165,10 @@ class CpuOps(Ops):
         self._build.top_k(structs.rows(logits), num_rows, width, outputs, torch.get_num_threads())
         return best
 
-    def layer_stack(self, layers: Sequence[LayerWeights], head_dim: int) -> LayerStack | None:
-        return CpuLayerStack(self._native, self._build, layers, head_dim) if can_stack(layers, head_dim) else None
-
-    def torch_multiplies_faster(self, hidden: Tensor) -> bool:
+    def _torch_multiplies_faster(self, hidden: Tensor) -> bool:
         return self._use_amx and hidden.dtype == torch.bfloat16 and hidden.shape[:-1].numel() >= _MIN_ROWS_FOR_AMX
 
-    def _norm(self, hidden: Tensor, residual: tuple[int, ...], total: tuple[int, ...], norm: Norm) -> Tensor:
+    def _norm(self, hidden: Tensor, residual: structs.Struct, total: structs.Struct, norm: Norm) -> Tensor:
         rows = checks.as_rows(hidden, hidden.shape[-1])
         output = rows.new_empty(rows.shape)
         self._build.norm(
@@ -170,10 +184,6 @@ class CpuOps(Ops):
         return output
 
 
-def _dense_heads(heads: Tensor) -> Tensor:
-    return heads if heads.stride(2) == 1 else heads.contiguous()
-
-
 def _can_norm(hidden: Tensor, norm: Norm) -> bool:
     return checks.is_plain_activation(hidden, "cpu") and checks.is_plain_norm(norm, hidden, hidden.shape[-1])
 
@@ -182,5 +192,6 @@ def _can_multiply(hidden: Tensor, linear: Linear) -> bool:
     return (
         checks.is_plain_activation(hidden, "cpu")
         and checks.is_plain_linear(linear, hidden, linear.weight.shape[0], hidden.shape[-1])
+        and linear.weight.is_contiguous()
         and not torch.is_autocast_enabled("cpu")  # Autocast chooses the dtype of torch's product.
     )
