@@ -127,7 +127,7 @@ class Ops(ABC):
         query, key = (_unit_length(x).repeat_interleave(value.shape[1] // x.shape[1], dim=1) for x in (query, key))
         query, output = query * query.shape[2] ** -0.5, value.new_empty(value.shape)
         starts, lengths = batch.query_starts[:-1], batch.query_starts.diff()
-        for offset in range(int(lengths.max())):
+        for offset in range(max(lengths.tolist(), default=0)):
             tokens, slots = starts[lengths > offset] + offset, batch.slots[lengths > offset]
             state = states[slots] * log_decay[tokens, :, None, None].exp()
             error = value[tokens] - (state * key[tokens, :, :, None]).sum(2)
