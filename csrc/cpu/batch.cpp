@@ -14,6 +14,19 @@ int64_t first_visible(int64_t position, const AttentionParams& params) {
 
 }  // namespace
 
+void check_starts(const char* name, const Indices& starts, int64_t num_rows) {
+  require(starts.front() == 0 && starts.back() == num_rows && std::is_sorted(starts.begin(), starts.end()), name,
+          " must rise from 0 to the number of tokens, ", num_rows);
+}
+
+void check_state_slots(Indices slots, int64_t num_states) {
+  std::sort(slots.begin(), slots.end());
+  for (size_t i = 0; i < slots.size(); ++i) {
+    require(slots[i] >= 0 && slots[i] < num_states, "slot ", slots[i], " is outside a pool of ", num_states, " states");
+    require(!i || slots[i] != slots[i - 1], "slot ", slots[i], " comes twice");
+  }
+}
+
 Batch::Batch(Indices slots, const Indices& query_starts, const Indices& context_lens, const Indices& table_starts,
              Indices block_tables, int block_size)
     : slots_(std::move(slots)), block_tables_(std::move(block_tables)), block_size_(block_size) {
@@ -21,9 +34,7 @@ Batch::Batch(Indices slots, const Indices& query_starts, const Indices& context_
     require(slot >= -1, "slot ", slot, " is negative");
     if (slot >= 0) last_block_ = std::max<int64_t>(last_block_, slot / block_size);
   }
-  require(query_starts.front() == 0 && query_starts.back() == num_tokens() &&
-              std::is_sorted(query_starts.begin(), query_starts.end()),
-          "query_starts must rise from 0 to the number of tokens, ", num_tokens());
+  check_starts("query_starts", query_starts, num_tokens());
   tokens_.reserve(slots_.size());
   for (size_t seq = 0; seq < context_lens.size(); ++seq) {
     const int64_t first = query_starts[seq], end = query_starts[seq + 1], context_len = context_lens[seq];

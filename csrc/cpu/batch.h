@@ -12,6 +12,12 @@ namespace hf_paged {
 
 using Indices = std::vector<int32_t>;
 
+// Throws unless `starts` rises from 0 to `num_rows`.
+void check_starts(const char* name, const Indices& starts, int64_t num_rows);
+
+// Throws unless each slot is below `num_states`, and none comes twice.
+void check_state_slots(Indices slots, int64_t num_states);
+
 class Batch {
  public:
   Batch(Indices slots, const Indices& query_starts, const Indices& context_lens, const Indices& table_starts,

@@ -10,6 +10,7 @@ constexpr int kMaxHeadDim = 576;
 
 enum class Dtype { float32, bfloat16, float16 };
 enum class Activation { silu, relu, gelu, gelu_tanh };
+enum class NormKind { none, rms, layer };
 
 // A matrix whose rows are dense. `stride` counts elements.
 struct Rows {
@@ -30,6 +31,9 @@ struct Linear {
   const void* bias;    // may be null
   Dtype dtype;
   int64_t out_features, in_features;
+  bool transposed;  // Whether the out dimension of `weight` is the dense one, and not the in dimension.
+  int64_t stride;   // Of the other dimension.
+  int64_t expert_stride, expert_bias_stride;  // From one expert to the next, where there are several.
 };
 
 struct Norm {
@@ -37,7 +41,7 @@ struct Norm {
   const void* bias;    // may be null
   Dtype dtype;
   float eps;
-  bool centered;
+  NormKind kind;
   float weight_offset;
 };
 
@@ -63,6 +67,43 @@ struct AttentionParams {
   float soft_cap;
   const float* sinks;         // [num_heads]
   const float* alibi_slopes;  // [num_heads]
+};
+
+// The parts of a layer are those of hf_paged/ops/operands.py, which says what they mean.
+
+struct Mlp {
+  Linear gate, up, down;  // Either both or neither of `gate` and `up` is transposed.
+  Activation activation;
+};
+
+struct Router {
+  Linear scores;
+  int top_k;  // 0 for a layer without experts
+  bool renormalize;
+};
+
+constexpr int kMaxProjections = 3;
+
+struct SelfAttention {
+  Linear projections[kMaxProjections];  // The spare ones have no features.
+  Linear output;
+  AttentionParams params;
+  bool interleaved;
+  Norm query_norm, key_norm;
+};
+
+struct SublayerNorms {
+  Norm before, after, after_sum;
+};
+
+struct Layer {
+  SelfAttention attention;
+  SublayerNorms attention_norms;
+  Mlp mlp;
+  Router router;
+  SublayerNorms mlp_norms;
+  float residual_scale;
+  bool is_parallel;
 };
 
 // Attention starts a fresh softmax at every multiple of this position and merges the results in order. It does so
@@ -92,6 +133,40 @@ struct AttentionPlan {
   int64_t num_merges, num_partials;
   int max_group_queries;
   int64_t work;  // The positions seen, summed over queries and key heads.
+};
+
+// What one layer gets for one step.
+struct LayerStep {
+  Cache cache;
+  Rope rope;
+  int num_heads;
+  AttentionPlan plan;  // The last layer's is only for the wanted rows.
+};
+
+// One forward pass through all layers.
+struct Step {
+  const Layer* layers;
+  const LayerStep* layer_steps;
+  int64_t num_layers;
+  Rows input, output;
+  int64_t num_tokens;
+  const int32_t* slots;
+  const int32_t* rows;  // The tokens whose output is wanted, ascending. Not read if that is all of them.
+  int64_t num_rows;
+};
+
+// The arguments of `Ops.gated_delta_rule`.
+struct DeltaRule {
+  Heads query, key, value, output;
+  Rows log_decay, beta;  // float32
+  float* states;         // [slots, num_heads, key_dim, value_dim]
+  int num_key_heads, num_heads, key_dim, value_dim;
+};
+
+struct StateBatch {
+  const int32_t* query_starts;
+  const int32_t* slots;
+  int64_t num_seqs;
 };
 
 struct TopK {

@@ -1,4 +1,4 @@
-// Lets Python pass each struct of operands.h as a tuple of its fields, with integers for pointers and dtypes.
+// Lets Python pass each struct of operands.h as a tuple of its fields, with integers for pointers and enums.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -24,6 +24,8 @@ struct tuple_of_fields_caster {
   static void load_field(handle item, Field& field) {
     if constexpr (std::is_pointer_v<Field> || std::is_enum_v<Field>) {
       field = Field(item.cast<uintptr_t>());
+    } else if constexpr (std::is_array_v<Field>) {
+      for (size_t i = 0; i < std::extent_v<Field>; ++i) load_field(item.cast<tuple>()[i], field[i]);
     } else {
       field = item.cast<Field>();
     }
@@ -34,20 +36,31 @@ struct tuple_of_fields_caster {
   template <>                            \
   struct type_caster<Struct> : tuple_of_fields_caster<Struct, __VA_ARGS__> {}
 
-using hf_paged::Cache, hf_paged::Heads, hf_paged::AttentionParams, hf_paged::Linear, hf_paged::Norm, hf_paged::Rope,
-    hf_paged::Rows, hf_paged::TopK;
+using hf_paged::AttentionParams, hf_paged::Cache, hf_paged::DeltaRule, hf_paged::Heads, hf_paged::Layer,
+    hf_paged::Linear, hf_paged::Mlp, hf_paged::Norm, hf_paged::Rope, hf_paged::Router, hf_paged::Rows,
+    hf_paged::SelfAttention, hf_paged::SublayerNorms, hf_paged::TopK;
 
 HF_PAGED_FROM_TUPLE(Rows, &Rows::data, &Rows::dtype, &Rows::stride);
 HF_PAGED_FROM_TUPLE(Heads, &Heads::data, &Heads::dtype, &Heads::token_stride, &Heads::head_stride);
-HF_PAGED_FROM_TUPLE(Linear, &Linear::weight, &Linear::bias, &Linear::dtype, &Linear::out_features,
-                    &Linear::in_features);
-HF_PAGED_FROM_TUPLE(Norm, &Norm::weight, &Norm::bias, &Norm::dtype, &Norm::eps, &Norm::centered, &Norm::weight_offset);
+HF_PAGED_FROM_TUPLE(Linear, &Linear::weight, &Linear::bias, &Linear::dtype, &Linear::out_features, &Linear::in_features,
+                    &Linear::transposed, &Linear::stride, &Linear::expert_stride, &Linear::expert_bias_stride);
+HF_PAGED_FROM_TUPLE(Norm, &Norm::weight, &Norm::bias, &Norm::dtype, &Norm::eps, &Norm::kind, &Norm::weight_offset);
 HF_PAGED_FROM_TUPLE(Rope, &Rope::cos, &Rope::sin, &Rope::num_pairs);
 HF_PAGED_FROM_TUPLE(Cache, &Cache::data, &Cache::dtype, &Cache::num_blocks, &Cache::num_kv_heads, &Cache::block_size,
                     &Cache::key_dim, &Cache::value_dim);
-HF_PAGED_FROM_TUPLE(TopK, &TopK::values, &TopK::token_ids, &TopK::logsumexp, &TopK::k);
 HF_PAGED_FROM_TUPLE(AttentionParams, &AttentionParams::scale, &AttentionParams::window, &AttentionParams::chunk,
                     &AttentionParams::soft_cap, &AttentionParams::sinks, &AttentionParams::alibi_slopes);
+HF_PAGED_FROM_TUPLE(Mlp, &Mlp::gate, &Mlp::up, &Mlp::down, &Mlp::activation);
+HF_PAGED_FROM_TUPLE(Router, &Router::scores, &Router::top_k, &Router::renormalize);
+HF_PAGED_FROM_TUPLE(SelfAttention, &SelfAttention::projections, &SelfAttention::output, &SelfAttention::params,
+                    &SelfAttention::interleaved, &SelfAttention::query_norm, &SelfAttention::key_norm);
+HF_PAGED_FROM_TUPLE(SublayerNorms, &SublayerNorms::before, &SublayerNorms::after, &SublayerNorms::after_sum);
+HF_PAGED_FROM_TUPLE(Layer, &Layer::attention, &Layer::attention_norms, &Layer::mlp, &Layer::router, &Layer::mlp_norms,
+                    &Layer::residual_scale, &Layer::is_parallel);
+HF_PAGED_FROM_TUPLE(DeltaRule, &DeltaRule::query, &DeltaRule::key, &DeltaRule::value, &DeltaRule::output,
+                    &DeltaRule::log_decay, &DeltaRule::beta, &DeltaRule::states, &DeltaRule::num_key_heads,
+                    &DeltaRule::num_heads, &DeltaRule::key_dim, &DeltaRule::value_dim);
+HF_PAGED_FROM_TUPLE(TopK, &TopK::values, &TopK::token_ids, &TopK::logsumexp, &TopK::k);
 
 #undef HF_PAGED_FROM_TUPLE
 

@@ -13,5 +13,10 @@ void norm(Resources, Rows input, Rows residual, int64_t num_rows, int64_t width,
 void activate(Resources, Rows input, Activation, Rows factor, int64_t num_rows, int64_t width, Rows output);
 void linear(Resources, Rows input, int64_t num_rows, const Linear&, Rows output);
 void top_k(Resources, Rows logits, int64_t num_rows, int64_t width, const TopK&);
+void grouped_linear(Resources, Rows input, const int32_t* group_starts, int64_t num_experts, const Linear&,
+                    Rows output);
+void mlp(Resources, Rows input, int64_t num_rows, const Mlp&, Rows output);
+void gated_delta_rule(Resources, const DeltaRule&, const StateBatch&);
+void run_layers(Resources, const Step&);
 
 }  // namespace hf_paged::HF_PAGED_ISA

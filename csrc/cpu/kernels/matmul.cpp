@@ -1,7 +1,7 @@
 #include "cpu/kernels/matmul.h"
 
 #include "cpu/kernels/entry_points.h"
-#include "cpu/team.h"
+#include "cpu/kernels/transposed_matmul.h"
 
 namespace hf_paged::HF_PAGED_ISA {
 namespace {
@@ -16,7 +16,7 @@ constexpr int kBlocksPerThread[] = {8, 3};
 // Past this, arithmetic is the limit.
 constexpr int64_t kMaxStripedRows = Product<BFloat16>::kPaired ? kTileRows : min(4, kTileRows);
 constexpr int kMaxStripedRun = kMaxBlockFeatures / kPanelFeatures;
-static_assert(kMaxStripedRows <= kTileRows);
+static_assert(kMaxStripedRows <= kTileRows && kMaxBlockRows * kMaxBlockFeatures <= kMaxBlockSums);
 
 // Adds up the running sums of `count` consecutive features, from `feature` on, for the rows of a tile.
 template <class T>
@@ -68,7 +68,8 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
   const uintptr_t line_share = ceil_div(kCacheLineBytes, num_tiles);
   // A panel is one feature from each run, or else consecutive features of the only run.
   const bool striped = block.num_runs > 1;
-  const int64_t panel_step = striped ? 1 : kPanelFeatures, stride = striped ? block.run_stride * width : width;
+  const int64_t panel_step = striped ? 1 : kPanelFeatures, stride = (striped ? block.run_stride : 1) * linear.stride;
+  const bool has_gaps = stride != width;
   FeatureSums sums[kMaxBlockFeatures];
 
   for (int64_t i = 0; i < block.run_length; i += panel_step) {
@@ -83,11 +84,11 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
       }
     };
     const T* weights = static_cast<const T*>(weights_at(linear, feature));
-    const void* next = i + panel_step < block.run_length ? weights + panel_step * width : upcoming;
+    const void* next = i + panel_step < block.run_length ? weights + panel_step * linear.stride : upcoming;
     const bool stage = widen_first || input.width != width || num_features < kPanelFeatures;
     // Always in the order of memory, which the processor's own prefetcher then joins in.
     const uintptr_t share = stage ? ceil_div(line_share * sizeof(T), sizeof(Operand)) : line_share;
-    const Lookahead lookahead{uintptr_t(next), striped ? stride * sizeof(T) : share, striped};
+    const Lookahead lookahead{uintptr_t(next), has_gaps ? stride * sizeof(T) : share, has_gaps};
     if (stage) {
       Operand* staged = static_cast<Operand*>(staging);
       stage_panel(weights, stride, num_features, width, staged, input.width);
@@ -104,26 +105,39 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
 
 }  // namespace
 
-BlockGrid::BlockGrid(const PackedRows& input, int64_t out_features, int num_threads, bool for_packing)
-    : num_rows_(input.num_rows), out_features_(out_features) {
+BlockGrid::BlockGrid(const PackedRows& input, const Linear& linear, int num_threads, bool for_packing)
+    : num_rows_(input.num_rows), out_features_(linear.out_features) {
   const int64_t num_tiles = max(1, ceil_div(num_rows_, kTileRows));
   const int64_t tiles_in_cache = kBlockInputBytes / (input.num_quads * sizeof(Quad) * kTileRows);
   const int64_t most_tiles = min(max(tiles_in_cache, kMinBlockTiles), kMaxBlockRows / kTileRows);
   block_rows_ = ceil_div(num_tiles, ceil_div(num_tiles, most_tiles)) * kTileRows;
   row_blocks_ = ceil_div(num_rows_, block_rows_);
+  if (linear.transposed) {
+    cut_transposed_features(num_threads);
+  } else {
+    cut_features(num_threads, for_packing);
+  }
+  feature_blocks_ = striped_blocks_ + ceil_div(out_features_ - kPanelFeatures * stripe_features_, block_features_);
+}
 
+void BlockGrid::cut_transposed_features(int num_threads) {
+  const int64_t widest = min(kMaxWideFeatures, kMaxBlockSums / block_rows_ / kMaxBlockFeatures * kMaxBlockFeatures);
+  const int64_t num_blocks = round_up(ceil_div(out_features_, widest), num_threads);
+  block_features_ = round_up(ceil_div(out_features_, num_blocks), kStripFeatures);
+}
+
+void BlockGrid::cut_features(int num_threads, bool for_packing) {
   // Narrow blocks even out the threads; wide ones cost less each.
   block_features_ = kMaxBlockFeatures;
   for (const int blocks_per_thread : kBlocksPerThread) {
-    if (row_blocks_ * out_features < blocks_per_thread * num_threads * block_features_) block_features_ /= 2;
+    if (row_blocks_ * out_features_ < blocks_per_thread * num_threads * block_features_) block_features_ /= 2;
   }
 
   // Stripes are an odd number of units long: at a rounder distance, their streams would compete for one cache set.
-  const int64_t unit = for_packing ? kMaxStripedRun : 4, units = out_features / (kPanelFeatures * unit);
+  const int64_t unit = for_packing ? kMaxStripedRun : 4, units = out_features_ / (kPanelFeatures * unit);
   const bool striped = num_rows_ <= kMaxStripedRows && units && block_features_ >= kPanelFeatures * unit;
   stripe_features_ = striped ? (units - 1 + units % 2) * unit : 0;
   striped_blocks_ = ceil_div(kPanelFeatures * stripe_features_, block_features_);
-  feature_blocks_ = striped_blocks_ + ceil_div(out_features - kPanelFeatures * stripe_features_, block_features_);
 }
 
 Block BlockGrid::operator[](int64_t index) const {
@@ -137,18 +151,23 @@ Block BlockGrid::operator[](int64_t index) const {
   return {row, num_rows, feature, min(block_features_, out_features_ - feature), 1, 0};
 }
 
-MatmulSpaces::MatmulSpaces(Resources resources, int64_t max_in_features)
-    : panels_(resources.scratch, resources.num_threads, kPanelFeatures * round_up(max_in_features, kStepColumns)),
-      blocks_(resources.scratch, 2 * resources.num_threads, kMaxBlockRows * kMaxBlockFeatures) {}
+Sums MatmulSpace::sums_for(const Block& block, int place) const {
+  return {blocks[place], round_up(block.run_length, kMaxBlockFeatures), kMaxStripedRun, false};
+}
+
+MatmulSpaces::MatmulSpaces(Resources resources, int64_t max_rows, int64_t max_in_features)
+    : panels_(resources.scratch, resources.num_threads,
+              max(kPanelFeatures * round_up(max_in_features, kStepColumns), kStagedTerms * kStripFeatures)),
+      blocks_(resources.scratch, 3 * resources.num_threads,
+              min(round_up(max_rows, kQuads) * kMaxWideFeatures, kMaxBlockSums)) {}
 
 MatmulSpace MatmulSpaces::operator[](int thread) const {
-  return {panels_[thread],
-          {blocks_[2 * thread], kMaxBlockFeatures, kMaxStripedRun, false},
-          {blocks_[2 * thread + 1], kMaxBlockFeatures, kMaxStripedRun, false}};
+  return {panels_[thread], blocks_[3 * thread], {blocks_[3 * thread + 1], blocks_[3 * thread + 2]}};
 }
 
 void multiply(const PackedRows& input, const Linear& linear, Block block, Sums sums, const void* upcoming,
               const MatmulSpace& space) {
+  if (linear.transposed) return multiply_transposed(input, linear, block, sums, space);
   with_type(linear.dtype,
             [&](auto type) { multiply_as<decltype(type)>(input, linear, block, sums, upcoming, space.panel); });
 }
@@ -160,9 +179,23 @@ void multiply_into(const PackedRows& input, const Linear& linear, Block block, R
     float* target = static_cast<float*>(row_at(output, block.row, block.feature));
     return multiply(input, linear, block, {target, output.stride, block.run_stride, accumulate}, upcoming, space);
   }
-  multiply(input, linear, block, space.first, upcoming, space);
-  for_each_run(block, space.first, [&](int64_t row, int64_t feature, const float* sums) {
+  const Sums unrounded = space.sums_for(block);
+  multiply(input, linear, block, unrounded, upcoming, space);
+  for_each_run(block, unrounded, [&](int64_t row, int64_t feature, const float* sums) {
     narrow(sums, row_at(output, row, feature), output.dtype, block.run_length);
+  });
+}
+
+void multiply_all(Worker& worker, int num_threads, const PackedRows& input, const Linear& linear, Rows output,
+                  bool accumulate, const MatmulSpace& space) {
+  const BlockGrid grid(input, linear, num_threads);
+  worker.for_each(grid.size(), [&](int64_t i) { multiply_into(input, linear, grid[i], output, accumulate, space); });
+}
+
+void pack_all(Worker& worker, Rows input, int64_t width, const PackedRows& packed, const MatmulSpace& space) {
+  worker.for_each(packed.num_rows, [&](int64_t row) {
+    widen(row_at(input, row), input.dtype, space.panel, width);
+    packed.put(row, 0, space.panel, width);
   });
 }
 
@@ -170,15 +203,10 @@ void linear(Resources resources, Rows input, int64_t num_rows, const Linear& wei
   const int64_t width = weights.in_features;
   resources.num_threads = threads_for(num_rows * width * weights.out_features, resources.num_threads);
   const PackedRows packed(resources.scratch, num_rows, width, weights.dtype);
-  const MatmulSpaces spaces(resources, width);
-  const BlockGrid grid(packed, weights.out_features, resources.num_threads);
+  const MatmulSpaces spaces(resources, num_rows, width);
   run_team(resources.num_threads, [&](Worker& worker) {
-    const MatmulSpace space = spaces[worker.index];
-    worker.for_each(num_rows, [&](int64_t row) {
-      widen(row_at(input, row), input.dtype, space.panel, width);
-      packed.put(row, 0, space.panel, width);
-    });
-    worker.for_each(grid.size(), [&](int64_t i) { multiply_into(packed, weights, grid[i], output, false, space); });
+    pack_all(worker, input, width, packed, spaces[worker.index]);
+    multiply_all(worker, resources.num_threads, packed, weights, output, false, spaces[worker.index]);
   });
 }
 

@@ -1,14 +1,17 @@
 // Packed activations times weights that are read where they lie.
 //
-// Every output is the same four running sums, added in the same order, for one row or for thousands: a row's result
+// Every output is the same running sums, added in the same order, for one row or for thousands: a row's result
 // does not depend on its neighbours, nor on the number of threads.
 #pragma once
 
 #include "cpu/kernels/matmul_tiles.h"
+#include "cpu/team.h"
 
 namespace hf_paged::HF_PAGED_ISA {
 
 constexpr int kMaxBlockRows = 24 * kTileRows;
+// Transposed weights are read across a block, so their blocks are as wide as these two allow.
+constexpr int64_t kMaxWideFeatures = 2048, kMaxBlockSums = 32 << 10;
 
 // A part of the output: one task. Its features are `num_runs` runs of `run_length`, which start `run_stride` apart.
 struct Block {
@@ -23,13 +26,17 @@ struct Block {
 class BlockGrid {
  public:
   // `for_packing` starts every run on a multiple of 8, as PackedRows::put needs.
-  BlockGrid(const PackedRows& input, int64_t out_features, int num_threads, bool for_packing = false);
+  BlockGrid() = default;
+  BlockGrid(const PackedRows& input, const Linear&, int num_threads, bool for_packing = false);
   int64_t size() const { return row_blocks_ * feature_blocks_; }
   Block operator[](int64_t index) const;
 
  private:
+  void cut_features(int num_threads, bool for_packing);
+  void cut_transposed_features(int num_threads);
+
   int64_t num_rows_, out_features_, block_rows_, block_features_, row_blocks_, feature_blocks_;
-  int64_t stripe_features_, striped_blocks_;
+  int64_t stripe_features_ = 0, striped_blocks_ = 0;
 };
 
 // Where a block's sums go: `data` is its first row and feature, and its runs start `run_stride` apart.
@@ -52,13 +59,17 @@ HF_PAGED_INLINE void for_each_run(const Block& block, Sums sums, const Visit& vi
 
 // One thread's working memory.
 struct MatmulSpace {
-  float* panel;
-  Sums first, second;  // Room for a block each.
+  // Room for this block, in one of two places.
+  Sums sums_for(const Block&, int place = 0) const;
+
+  float* panel;  // Also has room for a row of the input.
+  float* running_sums;
+  float* blocks[2];
 };
 
 class MatmulSpaces {
  public:
-  MatmulSpaces(Resources, int64_t max_in_features);
+  MatmulSpaces(Resources, int64_t max_rows, int64_t max_in_features);
   MatmulSpace operator[](int thread) const;
 
  private:
@@ -66,7 +77,7 @@ class MatmulSpaces {
 };
 
 inline const void* weights_at(const Linear& linear, int64_t feature) {
-  return element_at(linear.weight, linear.dtype, feature * linear.in_features);
+  return element_at(linear.weight, linear.dtype, linear.transposed ? feature : feature * linear.stride);
 }
 
 // One block of `linear(input)`, bias included. `upcoming` is the weights that this thread will probably read next.
@@ -74,5 +85,12 @@ void multiply(const PackedRows& input, const Linear&, Block, Sums, const void* u
 
 // The same, into its place in a whole output. Only one of float32 can `accumulate`.
 void multiply_into(const PackedRows& input, const Linear&, Block, Rows output, bool accumulate, const MatmulSpace&);
+
+// A loop of the team: the whole of `linear(input)`.
+void multiply_all(Worker&, int num_threads, const PackedRows& input, const Linear&, Rows output, bool accumulate,
+                  const MatmulSpace&);
+
+// A loop of the team: packs `width` columns of each row.
+void pack_all(Worker&, Rows input, int64_t width, const PackedRows& packed, const MatmulSpace&);
 
 }  // namespace hf_paged::HF_PAGED_ISA

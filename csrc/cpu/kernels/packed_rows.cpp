@@ -3,17 +3,22 @@
 namespace hf_paged::HF_PAGED_ISA {
 
 PackedRows::PackedRows(Scratch& scratch, int64_t num_rows, int64_t num_columns, Dtype weight_dtype)
-    : num_rows(num_rows),
-      width(round_up(num_columns, kStepColumns)),
-      paired_(weight_dtype == Dtype::bfloat16 && Product<BFloat16>::kPaired) {
-  num_quads = width / (paired_ ? 8 : 4);
+    : num_rows(num_rows), paired_(weight_dtype == Dtype::bfloat16 && Product<BFloat16>::kPaired) {
+  set_width(num_columns);
   data_ = static_cast<Quad*>(scratch.take(round_up(num_rows, kQuads) * num_quads * sizeof(Quad)));
 }
 
-PackedRows PackedRows::first(int64_t count) const {
-  PackedRows fewer = *this;
-  fewer.num_rows = count;
-  return fewer;
+PackedRows PackedRows::part(int64_t num_rows, int64_t num_columns, int64_t first_row) const {
+  PackedRows smaller = *this;
+  smaller.num_rows = num_rows;
+  smaller.set_width(num_columns);
+  smaller.data_ += first_row * smaller.num_quads;
+  return smaller;
+}
+
+void PackedRows::set_width(int64_t num_columns) {
+  width = round_up(num_columns, kStepColumns);
+  num_quads = width / (paired_ ? 8 : 4);
 }
 
 template <class Operand>

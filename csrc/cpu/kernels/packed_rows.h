@@ -18,8 +18,9 @@ class PackedRows {
  public:
   PackedRows(Scratch&, int64_t num_rows, int64_t num_columns, Dtype weight_dtype);
 
-  // The same memory, arranged for fewer rows.
-  PackedRows first(int64_t count) const;
+  // The same memory, arranged for no more rows and columns than it was made for. A matrix that starts at `first_row`,
+  // a multiple of kQuads, leaves room before it for others of its width.
+  PackedRows part(int64_t num_rows, int64_t num_columns, int64_t first_row = 0) const;
 
   // Stores columns [column, column + count) of a row. `column` is a multiple of 8, and so is `count` unless it ends the
   // row.
@@ -35,6 +36,8 @@ class PackedRows {
  private:
   template <class Operand>
   void put_as(int64_t row, int64_t column, const float* values, int64_t count) const;
+
+  void set_width(int64_t num_columns);
 
   bool paired_;
   Quad* data_;

@@ -19,7 +19,7 @@ float mean_of(const float* row, int64_t width, Term term) {
 }  // namespace
 
 void normalize(const float* input, int64_t width, const Norm& norm, float* output) {
-  const float mean = norm.centered ? mean_of(input, width, [](Floats x) { return x; }) : 0;
+  const float mean = norm.kind == NormKind::layer ? mean_of(input, width, [](Floats x) { return x; }) : 0;
   const float variance = mean_of(input, width, [=](Floats x) { return (x - mean) * (x - mean); });
   const float factor = 1 / __builtin_sqrtf(variance + norm.eps);
   with_type(norm.dtype, [=](auto type) {

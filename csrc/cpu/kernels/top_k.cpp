@@ -1,4 +1,6 @@
 // The best k of each row of logits. Whole vectors are compared with the worst entry kept so far, and few get past it.
+#include "cpu/kernels/top_k.h"
+
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/team.h"
@@ -51,6 +53,8 @@ class Shortlist {
   int64_t size_;
 };
 
+}  // namespace
+
 void choose(const float* logits, int64_t width, int64_t k, int64_t* ids) {
   Shortlist shortlist(logits, ids, k);
   Floats bar = splat(shortlist.worst());
@@ -79,8 +83,6 @@ float logsumexp(const float* logits, int64_t width, float largest) {
   }
   return largest + __builtin_log(total);
 }
-
-}  // namespace
 
 void top_k(Resources resources, Rows logits, int64_t num_rows, int64_t width, const TopK& best) {
   run_team(threads_for((num_rows - 1) * width, resources.num_threads), [&](Worker& worker) {

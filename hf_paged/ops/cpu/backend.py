@@ -1,18 +1,34 @@
 """Checks tensors and hands them to the kernels. What the kernels cannot read as it lies goes to torch."""
 
 import importlib
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from hf_paged.ops import checks
-from hf_paged.ops.cpu import step, structs
+from hf_paged.ops.cpu import step, structs, weights
+from hf_paged.ops.cpu.bound import bind
+from hf_paged.ops.cpu.layer_stack import CpuLayerStack, can_stack
 from hf_paged.ops.cpu.memory import empty_in_huge_pages
 from hf_paged.ops.interface import Ops
-from hf_paged.ops.operands import Activation, AttentionBatch, AttentionParams, KVBlocks, Linear, Norm, Rope, TopK
+from hf_paged.ops.operands import (
+    MLP,
+    Activation,
+    AttentionBatch,
+    AttentionParams,
+    KVBlocks,
+    Layer,
+    LayerStack,
+    Linear,
+    Norm,
+    Rope,
+    StateBatch,
+    TopK,
+)
 
 # From about here a product is bound by arithmetic, at which AMX is several times faster than the kernels' vectors.
 _MIN_ROWS_FOR_AMX = 64
@@ -143,6 +159,20 @@ class CpuOps(Ops):
             return super().linear(hidden, linear)
         return self._multiply(hidden, linear, hidden.new_empty((*hidden.shape[:-1], linear.weight.shape[0])))
 
+    def grouped_linear(self, hidden: Tensor, group_starts: Tensor, experts: Linear) -> Tensor:
+        can_multiply = hidden.dim() == 2 and _can_multiply(hidden, experts, num_dims=3)
+        if not can_multiply or len(hidden) > len(experts.weight) * self._max_native_rows(hidden.dtype):
+            return super().grouped_linear(hidden, group_starts, experts)
+        num_experts, out_features, in_features = experts.weight.shape
+        rows, group_starts = checks.as_rows(hidden, in_features), group_starts.contiguous()
+        checks.check_tensor("group_starts", group_starts, structs.CPU, torch.int32, (num_experts + 1,))
+        output = rows.new_empty(len(rows), out_features)
+        self._build.grouped_linear(
+            structs.rows(rows), len(rows), structs.indices(group_starts), structs.linear(experts), structs.rows(output),
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output
+
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         if not _can_multiply(hidden, head) or self._torch_multiplies_faster(hidden):
             return super().logits(hidden, head)
@@ -165,8 +195,62 @@ class CpuOps(Ops):
         self._build.top_k(structs.rows(logits), num_rows, width, outputs, torch.get_num_threads())
         return best
 
+    def gated_delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor,
+        batch: StateBatch,
+    ) -> Tensor:  # fmt: skip
+        plain = all(checks.is_plain_activation(part, "cpu") for part in (query, key, value, states))
+        if not (plain and query.dtype == key.dtype == value.dtype):
+            return super().gated_delta_rule(query, key, value, log_decay, beta, states, batch)
+        checks.check_delta_rule(query, key, value, log_decay, beta, states, batch)
+        query, key, value, log_decay, beta = (
+            part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value, log_decay, beta)
+        )
+        output = value.new_empty(value.shape)
+        rule = (
+            *map(structs.heads, (query, key, value, output)), structs.rows(log_decay), structs.rows(beta),
+            states.data_ptr(), key.shape[1], *states.shape[1:],
+        )  # fmt: skip
+        self._build.gated_delta_rule(
+            rule, len(value), len(states), structs.indices(batch.query_starts), structs.indices(batch.slots),
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output
+
+    def bind_linear(self, linear: Linear) -> Callable[[Tensor], Tensor]:
+        unbound, like = super().bind_linear(linear), linear.weight
+        if not (weights.is_native(like) and weights.can_read_linear(linear, like)):
+            return unbound
+        kernel, (out_features, in_features) = self._build.bind_linear(structs.linear(linear)), like.shape
+        return bind(kernel, linear, like.dtype, in_features, out_features, self._max_native_rows(like.dtype), unbound)
+
+    def bind_norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
+        unbound, like = super().bind_norm(norm), norm.weight
+        if like is None or not (weights.is_native(like) and checks.is_plain_norm(norm, like, like.numel())):
+            return unbound
+        kernel = self._build.bind_norm(structs.norm(norm, like.dtype), len(like))
+        return bind(kernel, norm, like.dtype, len(like), len(like), math.inf, unbound)
+
+    def bind_mlp(self, mlp: MLP) -> Callable[[Tensor], Tensor]:
+        unbound, like = super().bind_mlp(mlp), mlp.up.weight
+        if not (weights.is_native(like) and weights.can_read_mlp(mlp, like)):
+            return unbound
+        kernel, max_rows = self._build.bind_mlp(structs.mlp(mlp)), self._max_native_rows(like.dtype)
+        return bind(kernel, mlp, like.dtype, like.shape[1], len(mlp.down.weight), max_rows, unbound)
+
+    def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
+        op_by_op = super().layer_stack(layers)
+        if not can_stack(layers):
+            return op_by_op
+        max_rows = self._max_native_rows(layers[0].attention.output.weight.dtype)
+        return CpuLayerStack(self._native, self._build, layers, max_rows, op_by_op)
+
+    def _max_native_rows(self, dtype: torch.dtype) -> float:
+        """Torch multiplies more rows than this faster."""
+        return _MIN_ROWS_FOR_AMX - 1 if self._use_amx and dtype == torch.bfloat16 else math.inf
+
     def _torch_multiplies_faster(self, hidden: Tensor) -> bool:
-        return self._use_amx and hidden.dtype == torch.bfloat16 and hidden.shape[:-1].numel() >= _MIN_ROWS_FOR_AMX
+        return hidden.shape[:-1].numel() > self._max_native_rows(hidden.dtype)
 
     def _norm(self, hidden: Tensor, residual: structs.Struct, total: structs.Struct, norm: Norm) -> Tensor:
         rows = checks.as_rows(hidden, hidden.shape[-1])
@@ -188,10 +272,10 @@ def _can_norm(hidden: Tensor, norm: Norm) -> bool:
     return checks.is_plain_activation(hidden, "cpu") and checks.is_plain_norm(norm, hidden, hidden.shape[-1])
 
 
-def _can_multiply(hidden: Tensor, linear: Linear) -> bool:
+def _can_multiply(hidden: Tensor, linear: Linear, num_dims: int = 2) -> bool:
     return (
         checks.is_plain_activation(hidden, "cpu")
-        and checks.is_plain_linear(linear, hidden, linear.weight.shape[0], hidden.shape[-1])
-        and linear.weight.is_contiguous()
+        and weights.can_read_linear(linear, hidden, num_dims)
+        and linear.weight.shape[-1] == hidden.shape[-1]
         and not torch.is_autocast_enabled("cpu")  # Autocast chooses the dtype of torch's product.
     )
