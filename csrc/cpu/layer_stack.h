@@ -2,6 +2,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "cpu/batch.h"
@@ -14,8 +15,9 @@ class LayerStack {
   // The caller has checked that the layers' shapes agree with each other and with the caches that `run` will get.
   LayerStack(const KernelTable& kernels, std::vector<Layer> layers);
 
-  void run(Rows input, const std::vector<Cache>& caches, const Batch&, Rope, const Indices& rows, Rows output,
-           int num_threads);
+  // Each layer has a cache and a rope. Without `rows`, the output has all tokens.
+  void run(Rows input, const std::vector<Cache>& caches, const std::vector<Rope>& ropes, const Batch&,
+           const std::optional<Indices>& rows, Rows output, int num_threads);
 
  private:
   const KernelTable& kernels_;

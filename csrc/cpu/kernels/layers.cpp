@@ -1,36 +1,78 @@
 // All the layers of a step in one parallel region. The residual stream stays in float32 from the first to the last.
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/entry_points.h"
-#include "cpu/kernels/matmul.h"
+#include "cpu/kernels/experts.h"
+#include "cpu/kernels/mlp.h"
 #include "cpu/kernels/rowwise.h"
 #include "cpu/kernels/write_kv.h"
 
 namespace hf_paged::HF_PAGED_ISA {
 namespace {
 
-// What the threads share. Every layer has the shape of the first.
+bool is_present(const Norm& norm) { return norm.kind != NormKind::none; }
+
+// The most that any layer needs.
+struct Limits {
+  explicit Limits(const Step& step)
+      : dtype(step.layers[0].attention.output.dtype), width(step.layers[0].attention.output.out_features) {
+    for (int64_t i = 0; i < step.num_layers; ++i) {
+      const Layer& layer = step.layers[i];
+      int64_t projected = 0;
+      for (const Linear& projection : layer.attention.projections) projected += projection.out_features;
+      heads_width = max(heads_width, projected);
+      attended_width = max(attended_width, layer.attention.output.in_features);
+      inner_width = max(inner_width, layer.mlp.down.in_features);
+      attention.include(step.layer_steps[i].plan, step.layer_steps[i].cache, step.layer_steps[i].num_heads);
+      experts.include(layer);
+    }
+  }
+
+  Dtype dtype;
+  int64_t width, heads_width = 0, attended_width = 0, inner_width = 0;
+  AttentionNeeds attention;
+  Experts::Limits experts;
+};
+
+// What the threads share.
 struct Activations {
-  Activations(Resources resources, const Step& step, const Layer& layer)
-      : width(layer.query.in_features),
-        num_heads(layer.query.out_features / step.caches[0].head_dim),
+  Activations(Resources resources, const Step& step, const Limits& limits)
+      : width(limits.width),
         residual(resources.scratch, step.num_tokens, width),
         wanted_residual(resources.scratch, step.num_rows, width),
-        heads(resources.scratch, step.num_tokens, layer.query.out_features + 2 * layer.key.out_features),
-        normed(resources.scratch, step.num_tokens, width, layer.query.dtype),
-        attended(resources.scratch, step.num_tokens, layer.output.in_features, layer.query.dtype),
-        activated(resources.scratch, step.num_tokens, layer.down.in_features, layer.query.dtype),
-        spaces(resources, max(width, max(layer.output.in_features, layer.down.in_features))),
-        attention(resources, step.plan, step.caches[0], num_heads),
-        last_attention(resources, step.last_plan, step.caches[0], num_heads) {}
+        result(resources.scratch, step.num_tokens, width),
+        for_experts(resources.scratch, limits.experts.top_k ? step.num_tokens : 0, width),
+        heads(resources.scratch, step.num_tokens, limits.heads_width),
+        normed(resources.scratch, step.num_tokens, width, limits.dtype),
+        attended(resources.scratch, step.num_tokens, limits.attended_width, limits.dtype),
+        inner(resources.scratch, step.num_tokens, limits.inner_width, limits.dtype),
+        spaces(resources, step.num_tokens, max(width, max(limits.attended_width, limits.inner_width))),
+        attention(resources, limits.attention),
+        experts(resources.scratch, step.num_tokens, limits.experts, limits.dtype) {}
 
   int64_t width;
-  int num_heads;
   ScratchRows<float> residual, wanted_residual;
-  ScratchRows<float> heads;  // Each token's queries, keys and values.
-  PackedRows normed, attended, activated;
+  ScratchRows<float> result;       // Of a sublayer, when it cannot go straight into the residual.
+  ScratchRows<float> for_experts;  // Their input, and then their result.
+  ScratchRows<float> heads;        // Each token's queries, keys and values.
+  PackedRows normed, attended, inner;
   MatmulSpaces spaces;
-  Attention attention, last_attention;
+  Attention attention;
+  Experts experts;
 };
+
+struct ProjectedHeads {
+  Heads query, key, value;
+};
+
+ProjectedHeads locate_heads(const ScratchRows<float>& rows, const LayerStep& step, bool interleaved) {
+  const int64_t key_dim = step.cache.key_dim, value_dim = step.cache.value_dim;
+  const auto from = [&](int64_t column, int64_t head_stride) {
+    return Heads{rows.data + column, Dtype::float32, rows.stride, interleaved ? 2 * key_dim + value_dim : head_stride};
+  };
+  const int64_t first_key = interleaved ? key_dim : step.num_heads * key_dim;
+  const int64_t first_value = first_key + (interleaved ? key_dim : step.cache.num_kv_heads * key_dim);
+  return {from(0, key_dim), from(first_key, key_dim), from(first_value, value_dim)};
+}
 
 // One thread's way through the layers.
 class Pass {
@@ -47,23 +89,14 @@ class Pass {
   void run() {
     for_each_row([&](int64_t row) { widen(row_at(step_.input, row), step_.input.dtype, residual_[row], width()); });
     for (int64_t i = 0; i < step_.num_layers; ++i) {
-      const Layer& layer = step_.layers[i];
-      const bool last = i + 1 == step_.num_layers;
-      prepare_input(layer.norm_first ? &layer.attention_norm : nullptr);
-      project_heads(layer);
-      rotate_and_store(step_.caches[i]);
-      if (last) keep_wanted_rows();
-      attend(last ? shared_.last_attention : shared_.attention, last ? step_.last_plan : step_.plan, i);
-      add_to_residual(shared_.attended, layer.output, layer.norm_first ? nullptr : &layer.attention_norm);
-      prepare_input(layer.norm_first ? &layer.mlp_norm : nullptr);
-      expand(layer);
-      add_to_residual(shared_.activated, layer.down, layer.norm_first ? nullptr : &layer.mlp_norm);
+      run_layer(step_.layers[i], step_.layer_steps[i], i + 1 == step_.num_layers);
     }
     for_each_row([&](int64_t row) { narrow(residual_[row], row_at(step_.output, row), step_.output.dtype, width()); });
   }
 
  private:
   int64_t width() const { return shared_.width; }
+  PackedRows normed() const { return shared_.normed.part(num_rows_, width()); }
 
   // A task takes all the rows that share vectors when packed, so that threads do not share cache lines.
   template <class Visit>
@@ -73,39 +106,72 @@ class Pass {
     });
   }
 
-  void prepare_input(const Norm* norm) {
-    const PackedRows normed = shared_.normed.first(num_rows_);
+  void run_layer(const Layer& layer, const LayerStep& step, bool is_last) {
+    const SelfAttention& attention = layer.attention;
+    const ProjectedHeads heads = locate_heads(shared_.heads, step, attention.interleaved);
+    prepare_input(layer.attention_norms.before, false);
+    project_heads(attention);
+    rotate_and_store(attention, step, heads);
+    if (is_last) keep_wanted_rows();
+    const PackedRows attended = shared_.attended.part(num_rows_, attention.output.in_features);
+    shared_.attention.run(worker_, {heads.query, step.num_heads, step.plan, step.cache, attention.params}, {},
+                          &attended);
+
+    const bool has_experts = layer.router.top_k;
+    if (layer.is_parallel) prepare_input(layer.mlp_norms.before, has_experts);
+    add_product(attended, attention.output, layer.attention_norms, layer.residual_scale);
+    if (!layer.is_parallel) prepare_input(layer.mlp_norms.before, has_experts);
+    if (has_experts) {
+      shared_.experts.run(worker_, num_threads_, layer, normed(), shared_.for_experts, space_);
+      return add_result(shared_.for_experts, layer.mlp_norms, layer.residual_scale);
+    }
+    const PackedRows inner = shared_.inner.part(num_rows_, layer.mlp.down.in_features);
+    expand_all(worker_, num_threads_, normed(), layer.mlp, inner, space_);
+    add_product(inner, layer.mlp.down, layer.mlp_norms, layer.residual_scale);
+  }
+
+  void prepare_input(const Norm& norm, bool for_experts) {
+    const PackedRows packed = normed();
     for_each_row([&](int64_t row) {
-      if (norm) normalize(residual_[row], width(), *norm, space_.panel);
-      normed.put(row, 0, norm ? space_.panel : residual_[row], width());
+      if (is_present(norm)) normalize(residual_[row], width(), norm, space_.panel);
+      const float* values = is_present(norm) ? space_.panel : residual_[row];
+      packed.put(row, 0, values, width());
+      if (for_experts) convert(values, shared_.for_experts[row], width());
     });
   }
 
-  // The three matrices make one loop.
-  void project_heads(const Layer& layer) {
-    const PackedRows& input = shared_.normed;
-    const BlockGrid queries(input, layer.query.out_features, num_threads_);
-    const BlockGrid keys(input, layer.key.out_features, num_threads_);
-    worker_.for_each(queries.size() + 2 * keys.size(), [&](int64_t task) {
+  // All the projections make one loop.
+  void project_heads(const SelfAttention& attention) {
+    const PackedRows input = normed();
+    BlockGrid grids[kMaxProjections];
+    int64_t num_tasks = 0;
+    for (int i = 0; i < kMaxProjections; ++i) {
+      grids[i] = BlockGrid(input, attention.projections[i], num_threads_);
+      num_tasks += grids[i].size();
+    }
+    worker_.for_each(num_tasks, [&](int64_t task) {
       Rows output = as_rows(shared_.heads);
-      if (task < queries.size()) return multiply_into(input, layer.query, queries[task], output, false, space_);
-      task -= queries.size();
-      const bool is_value = task >= keys.size();
-      output.data = row_at(output, 0, layer.query.out_features + is_value * layer.key.out_features);
-      multiply_into(input, is_value ? layer.value : layer.key, keys[task % keys.size()], output, false, space_);
+      int i = 0;
+      for (; task >= grids[i].size(); ++i) {
+        task -= grids[i].size();
+        output.data = row_at(output, 0, attention.projections[i].out_features);
+      }
+      multiply_into(input, attention.projections[i], grids[i][task], output, false, space_);
     });
   }
 
-  void rotate_and_store(const Cache& cache) {
-    const int head_dim = cache.head_dim, num_heads = shared_.num_heads;
+  void rotate_and_store(const SelfAttention& attention, const LayerStep& step, const ProjectedHeads& heads) {
     for_each_row([&](int64_t token) {
-      float* heads = shared_.heads[token];
-      for (int head = 0; head < num_heads + cache.num_kv_heads; ++head) {
-        rotate(heads + head * head_dim, head_dim, step_.rope, token);
-      }
-      for (int head = 0; head < cache.num_kv_heads; ++head) {
-        const float* key = heads + (num_heads + head) * head_dim;
-        store_in_slot(key, key + cache.num_kv_heads * head_dim, cache, head, step_.slots[token]);
+      const auto prepare = [&](Heads all, int head, const Norm& norm) {
+        float* features = static_cast<float*>(head_at(all, token, head));
+        if (is_present(norm)) normalize(features, step.cache.key_dim, norm, features);
+        rotate(features, step.rope, token);
+        return features;
+      };
+      for (int head = 0; head < step.num_heads; ++head) prepare(heads.query, head, attention.query_norm);
+      for (int head = 0; head < step.cache.num_kv_heads; ++head) {
+        const float* value = static_cast<float*>(head_at(heads.value, token, head));
+        store_in_slot(prepare(heads.key, head, attention.key_norm), value, step.cache, head, step_.slots[token]);
       }
     });
   }
@@ -118,41 +184,20 @@ class Pass {
     residual_ = shared_.wanted_residual;
   }
 
-  void attend(const Attention& attention, const AttentionPlan& plan, int64_t layer) {
-    const Cache& cache = step_.caches[layer];
-    const Heads query{shared_.heads.data, Dtype::float32, shared_.heads.stride, cache.head_dim};
-    const PackedRows output = shared_.attended.first(num_rows_);
-    attention.run(worker_, {query, plan, cache, step_.layers[layer].scale, {}, &output});
+  // Ends a sublayer whose result is `linear(input)`.
+  void add_product(const PackedRows& input, const Linear& linear, const SublayerNorms& norms, float scale) {
+    const bool is_plain_sum = scale == 1 && !is_present(norms.after) && !is_present(norms.after_sum);
+    multiply_all(worker_, num_threads_, input, linear, as_rows(is_plain_sum ? residual_ : shared_.result), is_plain_sum,
+                 space_);
+    if (!is_plain_sum) add_result(shared_.result, norms, scale);
   }
 
-  void add_to_residual(const PackedRows& all_rows, const Linear& linear, const Norm* norm_after) {
-    const PackedRows input = all_rows.first(num_rows_);
-    const BlockGrid grid(input, linear.out_features, num_threads_);
-    worker_.for_each(grid.size(),
-                     [&](int64_t task) { multiply_into(input, linear, grid[task], as_rows(residual_), true, space_); });
-    if (norm_after) for_each_row([&](int64_t row) { normalize(residual_[row], width(), *norm_after, residual_[row]); });
-  }
-
-  // The first half of the MLP: silu(gate(x)) * up(x), or relu(up(x)).
-  void expand(const Layer& layer) {
-    const PackedRows input = shared_.normed.first(num_rows_), output = shared_.activated.first(num_rows_);
-    const BlockGrid grid(input, layer.up.out_features, num_threads_, true);
-    const bool gated = layer.gate.weight;
-    worker_.for_each(grid.size(), [&](int64_t task) {
-      const Block block = grid[task];
-      const void* upcoming = weights_at(gated ? layer.gate : layer.up, block.feature + block.run_length);
-      if (gated) multiply(input, layer.gate, block, space_.first, weights_at(layer.up, block.feature), space_);
-      multiply(input, layer.up, block, space_.second, upcoming, space_);
-      for (int64_t row = 0; row < block.num_rows; ++row) {
-        const float* gates = space_.first.data + row * space_.first.stride;
-        float* ups = space_.second.data + row * space_.second.stride;
-        for (int64_t i = 0; i < block.num_runs * block.run_length; i += kLanes) {
-          store(ups + i, gated ? silu(load(gates + i)) * load(ups + i) : max(Floats{}, load(ups + i)));
-        }
-      }
-      for_each_run(block, space_.second, [&](int64_t row, int64_t feature, const float* values) {
-        output.put(row, feature, values, block.run_length);
-      });
+  void add_result(const ScratchRows<float>& results, const SublayerNorms& norms, float scale) {
+    for_each_row([&](int64_t row) {
+      float *result = results[row], *residual = residual_[row];
+      if (is_present(norms.after)) normalize(result, width(), norms.after, result);
+      for (int64_t i = 0; i < width(); i += kLanes) store(residual + i, load(residual + i) + load(result + i) * scale);
+      if (is_present(norms.after_sum)) normalize(residual, width(), norms.after_sum, residual);
     });
   }
 
@@ -168,7 +213,7 @@ class Pass {
 }  // namespace
 
 void run_layers(Resources resources, const Step& step) {
-  const Activations shared(resources, step, step.layers[0]);
+  const Activations shared(resources, step, Limits(step));
   run_team(resources.num_threads, [&](Worker& worker) { Pass(step, shared, worker, resources.num_threads).run(); });
 }
 

@@ -1,18 +1,34 @@
 """Checks tensors and hands them to the kernels. What the kernels cannot read as it lies goes to torch."""
 
 import importlib
+import math
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from hf_paged.ops import checks
-from hf_paged.ops.cpu import operands
+from hf_paged.ops.cpu import step, structs, weights
+from hf_paged.ops.cpu.bound import bind
 from hf_paged.ops.cpu.layer_stack import CpuLayerStack, can_stack
 from hf_paged.ops.cpu.memory import empty_in_huge_pages
-from hf_paged.ops.interface import AttentionBatch, KVBlocks, LayerStack, LayerWeights, Linear, Norm, Ops, Rope, TopK
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import (
+    MLP,
+    Activation,
+    AttentionBatch,
+    AttentionParams,
+    KVBlocks,
+    Layer,
+    LayerStack,
+    Linear,
+    Norm,
+    Rope,
+    StateBatch,
+    TopK,
+)
 
 # From about here a product is bound by arithmetic, at which AMX is several times faster than the kernels' vectors.
 _MIN_ROWS_FOR_AMX = 64
@@ -54,8 +70,8 @@ class CpuOps(Ops):
     def __reduce__(self) -> tuple[type["CpuOps"], tuple[str | None]]:
         return type(self), (self._forced_isa,)
 
-    def unsupported(self, dtype: torch.dtype, head_dim: int, block_size: int) -> str | None:
-        return checks.unsupported_cache(dtype, head_dim, block_size)
+    def unsupported(self, dtype: torch.dtype, key_dim: int, value_dim: int, block_size: int) -> str | None:
+        return step.unsupported(dtype, key_dim, value_dim, block_size)
 
     def empty_blocks(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
         return empty_in_huge_pages(shape, dtype) if device.type == "cpu" else super().empty_blocks(shape, dtype, device)
@@ -65,69 +81,100 @@ class CpuOps(Ops):
         rope: Rope | None,
     ) -> Tensor:  # fmt: skip
         cache = blocks.layers[layer]
-        checks.check_cache(cache, "cpu")
-        indices = operands.checked_batch(self._native, batch, cache.shape[3])
-        checks.check_query(query, cache, batch)
-        checks.check_key_value(key, value, cache, batch)
-        rope = rope and checks.checked_rope(rope, cache, batch)
-        rotated = query if rope is None else query.new_empty(query.shape)
-        tensors = _dense_heads(query), _dense_heads(key), _dense_heads(value), rotated
+        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        indices = step.checked_batch(self._native, batch, layout.block_size)
+        query = step.checked_query(query, cache, layout, batch)
+        num_tokens, num_heads, key_dim = query.shape
+        key = step.checked_heads("key", key, cache.dtype, (num_tokens, layout.num_kv_heads, key_dim))
+        value = step.checked_heads("value", value, cache.dtype, (num_tokens, layout.num_kv_heads, layout.value_dim))
+        rope = step.checked_rope(rope, cache, key_dim, batch) if rope and rope.cos.shape[-1] else None
+        rotated = query.new_empty(num_tokens, num_heads, key_dim) if rope else query
         self._build.write_kv(
-            *map(operands.heads, tensors), query.shape[1], indices, operands.rope(rope), operands.cache(cache),
-            torch.get_num_threads(),
+            structs.heads(query), structs.heads(key), structs.heads(value), structs.heads(rotated), num_heads, indices,
+            structs.rope(rope), layout, torch.get_num_threads(),
         )  # fmt: skip
         return rotated
 
-    def attention(self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, scale: float) -> Tensor:
+    def read_kv(self, blocks: KVBlocks, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
+        cache, slots = blocks.layers[layer], slots.contiguous()
+        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        checks.check_tensor("slots", slots, structs.CPU, torch.int64, (None,))
+        key = cache.new_empty(len(slots), layout.num_kv_heads, layout.key_dim)
+        value = cache.new_empty(len(slots), layout.num_kv_heads, layout.value_dim)
+        self._build.read_kv(
+            layout, structs.indices(slots), structs.heads(key), structs.heads(value), torch.get_num_threads()
+        )
+        return key, value
+
+    def attention(
+        self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
+    ) -> Tensor:
         cache = blocks.layers[layer]
-        checks.check_cache(cache, "cpu")
-        indices = operands.checked_batch(self._native, batch, cache.shape[3])
-        checks.check_query(query, cache, batch)
-        query = _dense_heads(query)
-        output = query.new_empty(query.shape)
+        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        indices = step.checked_batch(self._native, batch, layout.block_size)
+        query = step.checked_query(query, cache, layout, batch)
+        num_tokens, num_heads, _ = query.shape
+        checks.check_params(params, num_heads, structs.CPU)
+        output = query.new_empty(num_tokens, num_heads, layout.value_dim)
         self._build.attention(
-            operands.heads(query), query.shape[1], indices, operands.cache(cache), scale, operands.rows(output),
-            torch.get_num_threads(),
+            structs.heads(query), num_heads, indices, layout, structs.params(params),
+            (output.data_ptr(), layout.dtype_code, num_heads * layout.value_dim), torch.get_num_threads(),
         )  # fmt: skip
         return output
 
     def copy_blocks(self, blocks: KVBlocks, pairs: Tensor) -> None:
         layers = list(blocks.layers)
-        for layer in layers:
-            checks.check_cache(layer, "cpu")
+        layouts = [step.checked_cache(*layer) for layer in zip(layers, blocks.key_dims, strict=True)]
         pairs = pairs.contiguous()
-        checks.check_tensor("pairs", pairs, operands.CPU, torch.int32, (None, 2))
-        self._native.copy_blocks(list(map(operands.cache, layers)), operands.indices(pairs), torch.get_num_threads())
+        checks.check_tensor("pairs", pairs, structs.CPU, torch.int32, (None, 2))
+        self._native.copy_blocks(layouts, structs.indices(pairs), torch.get_num_threads())
 
     def norm(self, hidden: Tensor, norm: Norm) -> Tensor:
         if not _can_norm(hidden, norm):
             return super().norm(hidden, norm)
-        return self._norm(hidden, operands.NO_ROWS, operands.NO_ROWS, norm)
+        return self._norm(hidden, structs.NO_ROWS, structs.NO_ROWS, norm)
 
     def add_norm(self, hidden: Tensor, residual: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         if not (_can_norm(hidden, norm) and checks.is_alike(residual, hidden)):
             return super().add_norm(hidden, residual, norm)
         addend = checks.as_rows(residual, hidden.shape[-1])
         total = addend.new_empty(addend.shape)
-        return self._norm(hidden, operands.rows(addend), operands.rows(total), norm), total.view(hidden.shape)
+        return self._norm(hidden, structs.rows(addend), structs.rows(total), norm), total.view(hidden.shape)
 
-    def silu_mul(self, gate: Tensor, up: Tensor) -> Tensor:
-        if not (checks.is_plain_activation(gate, "cpu") and checks.is_alike(up, gate)):
-            return super().silu_mul(gate, up)
-        gates, ups = checks.as_rows(gate, gate.shape[-1]), checks.as_rows(up, gate.shape[-1])
-        output = gates.new_empty(gates.shape)
-        self._build.silu_mul(
-            operands.rows(gates), operands.rows(ups), *gates.shape, operands.rows(output), torch.get_num_threads()
-        )
-        return output.view(gate.shape)
+    def activate(self, hidden: Tensor, activation: Activation, factor: Tensor | None = None) -> Tensor:
+        if not (checks.is_plain_activation(hidden, "cpu") and (factor is None or checks.is_alike(factor, hidden))):
+            return super().activate(hidden, activation, factor)
+        rows = checks.as_rows(hidden, hidden.shape[-1])
+        factors = None if factor is None else checks.as_rows(factor, hidden.shape[-1])
+        output = rows.new_empty(rows.shape)
+        self._build.activate(
+            structs.rows(rows), structs.ACTIVATION_CODES[activation],
+            structs.NO_ROWS if factors is None else structs.rows(factors), *rows.shape, structs.rows(output),
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output.view(hidden.shape)
 
     def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
-        if not _can_multiply(hidden, linear) or self.torch_multiplies_faster(hidden):
+        if not _can_multiply(hidden, linear) or self._torch_multiplies_faster(hidden):
             return super().linear(hidden, linear)
         return self._multiply(hidden, linear, hidden.new_empty((*hidden.shape[:-1], linear.weight.shape[0])))
 
+    def grouped_linear(self, hidden: Tensor, group_starts: Tensor, experts: Linear) -> Tensor:
+        can_multiply = hidden.dim() == 2 and _can_multiply(hidden, experts, num_dims=3)
+        if not can_multiply or len(hidden) > len(experts.weight) * self._max_native_rows(hidden.dtype):
+            return super().grouped_linear(hidden, group_starts, experts)
+        num_experts, out_features, in_features = experts.weight.shape
+        rows, group_starts = checks.as_rows(hidden, in_features), group_starts.contiguous()
+        checks.check_tensor("group_starts", group_starts, structs.CPU, torch.int32, (num_experts + 1,))
+        output = rows.new_empty(len(rows), out_features)
+        self._build.grouped_linear(
+            structs.rows(rows), len(rows), structs.indices(group_starts), structs.linear(experts), structs.rows(output),
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output
+
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        if not _can_multiply(hidden, head) or self.torch_multiplies_faster(hidden):
+        if not _can_multiply(hidden, head) or self._torch_multiplies_faster(hidden):
             return super().logits(hidden, head)
         # The heap would hand over fresh small pages at most steps, whose faults can cost as much as the product.
         output = empty_in_huge_pages((*hidden.shape[:-1], head.weight.shape[0]), torch.float32)
@@ -144,43 +191,91 @@ class CpuOps(Ops):
             logits.new_empty((num_rows, k), dtype=torch.int64),
             logits.new_empty(num_rows) if with_logsumexp else None,
         )
-        outputs = (*map(operands.address, best), k)
-        self._build.top_k(operands.rows(logits), num_rows, width, outputs, torch.get_num_threads())
+        outputs = (*map(structs.address, best), k)
+        self._build.top_k(structs.rows(logits), num_rows, width, outputs, torch.get_num_threads())
         return best
 
-    def layer_stack(self, layers: Sequence[LayerWeights], head_dim: int) -> LayerStack | None:
-        return CpuLayerStack(self._native, self._build, layers, head_dim) if can_stack(layers, head_dim) else None
+    def gated_delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, log_decay: Tensor, beta: Tensor, states: Tensor,
+        batch: StateBatch,
+    ) -> Tensor:  # fmt: skip
+        plain = all(checks.is_plain_activation(part, "cpu") for part in (query, key, value, states))
+        if not (plain and query.dtype == key.dtype == value.dtype):
+            return super().gated_delta_rule(query, key, value, log_decay, beta, states, batch)
+        checks.check_delta_rule(query, key, value, log_decay, beta, states, batch)
+        query, key, value, log_decay, beta = (
+            part if part.stride(-1) == 1 else part.contiguous() for part in (query, key, value, log_decay, beta)
+        )
+        output = value.new_empty(value.shape)
+        rule = (
+            *map(structs.heads, (query, key, value, output)), structs.rows(log_decay), structs.rows(beta),
+            states.data_ptr(), key.shape[1], *states.shape[1:],
+        )  # fmt: skip
+        self._build.gated_delta_rule(
+            rule, len(value), len(states), structs.indices(batch.query_starts), structs.indices(batch.slots),
+            torch.get_num_threads(),
+        )  # fmt: skip
+        return output
 
-    def torch_multiplies_faster(self, hidden: Tensor) -> bool:
-        return self._use_amx and hidden.dtype == torch.bfloat16 and hidden.shape[:-1].numel() >= _MIN_ROWS_FOR_AMX
+    def bind_linear(self, linear: Linear) -> Callable[[Tensor], Tensor]:
+        unbound, like = super().bind_linear(linear), linear.weight
+        if not (weights.is_native(like) and weights.can_read_linear(linear, like)):
+            return unbound
+        kernel, (out_features, in_features) = self._build.bind_linear(structs.linear(linear)), like.shape
+        return bind(kernel, linear, like.dtype, in_features, out_features, self._max_native_rows(like.dtype), unbound)
 
-    def _norm(self, hidden: Tensor, residual: tuple[int, ...], total: tuple[int, ...], norm: Norm) -> Tensor:
+    def bind_norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
+        unbound, like = super().bind_norm(norm), norm.weight
+        if like is None or not (weights.is_native(like) and checks.is_plain_norm(norm, like, like.numel())):
+            return unbound
+        kernel = self._build.bind_norm(structs.norm(norm, like.dtype), len(like))
+        return bind(kernel, norm, like.dtype, len(like), len(like), math.inf, unbound)
+
+    def bind_mlp(self, mlp: MLP) -> Callable[[Tensor], Tensor]:
+        unbound, like = super().bind_mlp(mlp), mlp.up.weight
+        if not (weights.is_native(like) and weights.can_read_mlp(mlp, like)):
+            return unbound
+        kernel, max_rows = self._build.bind_mlp(structs.mlp(mlp)), self._max_native_rows(like.dtype)
+        return bind(kernel, mlp, like.dtype, like.shape[1], len(mlp.down.weight), max_rows, unbound)
+
+    def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
+        op_by_op = super().layer_stack(layers)
+        if not can_stack(layers):
+            return op_by_op
+        max_rows = self._max_native_rows(layers[0].attention.output.weight.dtype)
+        return CpuLayerStack(self._native, self._build, layers, max_rows, op_by_op)
+
+    def _max_native_rows(self, dtype: torch.dtype) -> float:
+        """Torch multiplies more rows than this faster."""
+        return _MIN_ROWS_FOR_AMX - 1 if self._use_amx and dtype == torch.bfloat16 else math.inf
+
+    def _torch_multiplies_faster(self, hidden: Tensor) -> bool:
+        return hidden.shape[:-1].numel() > self._max_native_rows(hidden.dtype)
+
+    def _norm(self, hidden: Tensor, residual: structs.Struct, total: structs.Struct, norm: Norm) -> Tensor:
         rows = checks.as_rows(hidden, hidden.shape[-1])
         output = rows.new_empty(rows.shape)
         self._build.norm(
-            operands.rows(rows), residual, *rows.shape, operands.norm(norm, rows.dtype), operands.rows(output), total,
+            structs.rows(rows), residual, *rows.shape, structs.norm(norm, rows.dtype), structs.rows(output), total,
             torch.get_num_threads(),
         )  # fmt: skip
         return output.view(hidden.shape)
 
     def _multiply(self, hidden: Tensor, linear: Linear, output: Tensor) -> Tensor:
         rows = checks.as_rows(hidden, hidden.shape[-1])
-        target = operands.rows(output.view(rows.shape[0], -1))
-        self._build.linear(operands.rows(rows), rows.shape[0], operands.linear(linear), target, torch.get_num_threads())
+        target = structs.rows(output.view(rows.shape[0], -1))
+        self._build.linear(structs.rows(rows), rows.shape[0], structs.linear(linear), target, torch.get_num_threads())
         return output
-
-
-def _dense_heads(heads: Tensor) -> Tensor:
-    return heads if heads.stride(2) == 1 else heads.contiguous()
 
 
 def _can_norm(hidden: Tensor, norm: Norm) -> bool:
     return checks.is_plain_activation(hidden, "cpu") and checks.is_plain_norm(norm, hidden, hidden.shape[-1])
 
 
-def _can_multiply(hidden: Tensor, linear: Linear) -> bool:
+def _can_multiply(hidden: Tensor, linear: Linear, num_dims: int = 2) -> bool:
     return (
         checks.is_plain_activation(hidden, "cpu")
-        and checks.is_plain_linear(linear, hidden, linear.weight.shape[0], hidden.shape[-1])
+        and weights.can_read_linear(linear, hidden, num_dims)
+        and linear.weight.shape[-1] == hidden.shape[-1]
         and not torch.is_autocast_enabled("cpu")  # Autocast chooses the dtype of torch's product.
     )
