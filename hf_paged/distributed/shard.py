@@ -8,7 +8,6 @@ from torch.nn import functional
 from hf_paged.distributed.partition import Partition, Widths, aligned_parts
 from hf_paged.distributed.plans import split_modules
 from hf_paged.distributed.tp_group import TPGroup
-from hf_paged.models.fused.family import Family
 
 
 class Shard:
@@ -23,7 +22,7 @@ class Shard:
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("a sharded model cannot be copied or pickled; load it again with from_pretrained")
 
-    def find_replaced(self, family: Family) -> nn.Module | None:
+    def find_replaced(self, family: Any) -> nn.Module | None:
         """A module that should hold a slice and is not the one that was loaded. It would take a part for the whole."""
         for module, split in split_modules(family).items():
             part = self.partition.index(split)[-1]

@@ -144,7 +144,9 @@ class EngineCore:
             if continuations:
                 self.scheduler.branch(request, continuations)
                 sequence = request.sequences[0]
-                if request.draft and request.draft.pop(0) == sequence.tokens[-1]:
+                if request.snapshot.model.restart_length and self._restarts(request):
+                    request.draft = []
+                elif request.draft and request.draft.pop(0) == sequence.tokens[-1]:
                     sequence.num_computed += 1
                     guessed.append((request, row + 1))
                 elif request.lookup:
@@ -155,6 +157,14 @@ class EngineCore:
                 self._retire(request)
             self._recording = None
         return guessed
+
+    def _restarts(self, request: RequestState) -> bool:
+        crossing = [x for x in request.sequences if len(x.tokens) == request.snapshot.model.restart_length]
+        if crossing:
+            self.scheduler.restart(request)
+        for sequence in crossing:
+            request.begin_prefill(sequence)
+        return bool(crossing)
 
     def _retire(self, request: RequestState, error: BaseException | None = None) -> None:
         self.scheduler.remove(request)

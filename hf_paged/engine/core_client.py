@@ -14,7 +14,7 @@ from hf_paged.engine.core import EngineCore
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot, Snapshots
 from hf_paged.engine.step_lock import StepLock
-from hf_paged.models.paged_model import Unsupported
+from hf_paged.models.errors import Unsupported
 from hf_paged.runner.runner import Runner
 from hf_paged.scheduling.output import Counters, Limits
 from hf_paged.scheduling.scheduler import Scheduler

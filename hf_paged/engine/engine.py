@@ -14,7 +14,7 @@ from hf_paged.engine.outputs import TokenReader, read_result
 from hf_paged.engine.request import BadRequest, Request, Result, Stats, Token
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot
-from hf_paged.models.paged_model import Unsupported
+from hf_paged.models.errors import Unsupported
 from hf_paged.runner.kv_cache import PagedKVCache
 
 # Given a snapshot, returns what turns its requests into the engine's records. Only `patching` knows how.

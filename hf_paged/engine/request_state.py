@@ -6,7 +6,7 @@ from os import urandom
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.strategy import DecodingStrategy
 from hf_paged.engine.snapshot import ModelSnapshot
-from hf_paged.scheduling.output import blocks_needed
+from hf_paged.scheduling.output import blocks_in_window, blocks_needed
 from hf_paged.scheduling.sequence import Sequence, SequenceGroup, Status
 
 _DONE = (Status.FINISHED, Status.ABORTED, Status.FAILED)
@@ -32,6 +32,8 @@ class RequestState(SequenceGroup):
             blocks_needed(len(prompt), max_new_tokens, strategy.rows_per_prompt, limits.block_size)
             for prompt in prompts
         )
+        if limits.window:
+            self.max_blocks = min(self.max_blocks, self.width * blocks_in_window(limits.window, limits.block_size))
         if self.max_blocks > limits.num_blocks:
             raise TooLarge(
                 f"{sum(map(len, prompts))} prompt tokens and {max_new_tokens} new ones for each of "
@@ -39,6 +41,8 @@ class RequestState(SequenceGroup):
                 f"the cache has {limits.num_blocks}. Ask for fewer tokens, or raise num_blocks or cache_memory"
             )
         self.snapshot = snapshot
+        for sequence in sequences:
+            self.begin_prefill(sequence)
         self.strategy = strategy
         self.lookup = lookup
         self.has_embeddings = any(prompt.embeddings is not None for prompt in prompts)
@@ -51,6 +55,12 @@ class RequestState(SequenceGroup):
     @property
     def is_done(self) -> bool:
         return self.status in _DONE
+
+    def begin_prefill(self, sequence: Sequence) -> None:
+        """Some kinds of RoPE make a token's keys depend on the length of the prompt, so only like prompts may share."""
+        sequence.prefill_len = len(sequence.tokens)
+        if (scaling := self.snapshot.model.rope_scaling) and (regime := scaling.regime(sequence.prefill_len)):
+            sequence.extend_namespace(b"/%d" % regime)
 
     def move_to(self, snapshot: ModelSnapshot) -> None:
         """Go on from the tokens so far, with the model as `snapshot` found it."""

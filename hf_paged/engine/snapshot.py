@@ -6,10 +6,11 @@ from os import urandom
 from typing import Any
 
 from hf_paged.config import PagedConfig
-from hf_paged.models.paged_model import PagedModel
+from hf_paged.models.paged_model import Findings, PagedModel
 from hf_paged.models.spec import CacheLayout
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.selection import select_ops
+from hf_paged.runner.admission import admit
 from hf_paged.runner.runner import Runner
 from hf_paged.runner.sizing import plan_limits
 from hf_paged.scheduling.output import Limits
@@ -36,22 +37,25 @@ class Snapshots:
         self.config = config
         self.runner: Runner | None = None
         self.num_blocks = 0  # The cap that the latest snapshot was given.
+        self._findings: dict[Any, Findings] = {}  # By the model's structure.
         self._lock = threading.RLock()
 
     def take(self, module: Any, in_use: tuple[Runner, Limits] | None = None) -> ModelSnapshot:
         """Raises `Unsupported` if the engine cannot serve the model. A pool that is `in_use` keeps its limits."""
         with self._lock:
-            model, config = PagedModel(module), self.config
+            model, config = PagedModel(module, self._findings), self.config
             layout = model.cache_layout(config.block_size)
-            if self.runner is None or self.runner.cache.layout != layout:
-                self.runner = self.new_runner(
-                    layout, select_ops(config.backend, set(layout.devices), layout.head_shape)
-                )
-            limits = in_use[1] if in_use and in_use[0] is self.runner else self.plan_limits(layout, model.vocab_size)
+            runner = self.runner
+            if runner is None or runner.cache.layout != layout:
+                shapes = [layer.shape for layer in layout.layers]
+                ops = select_ops(config.backend, layout.devices, layout.dtype, layout.block_size, shapes)
+                self.runner = runner = self.new_runner(layout, ops)
+            admit(model, runner.ops, config.block_size)
+            limits = in_use[1] if in_use and in_use[0] is runner else self.plan_limits(layout, model.num_logits)
             self.num_blocks = limits.num_blocks
             fingerprint = model.fingerprint()
             namespace = fingerprint if config.frozen_weights else urandom(16)
-            return ModelSnapshot(model, self.runner, limits, fingerprint, namespace)
+            return ModelSnapshot(model, runner, limits, fingerprint, namespace)
 
     def new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
         return Runner(layout, ops)

@@ -1,24 +1,20 @@
 """Telling stock modules, whose work a kernel may take over, from those that must be called as they are."""
 
-from functools import partial
+from collections.abc import Iterator
+from functools import cache, partial
+from inspect import unwrap
+from types import CodeType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_modules
 
 from hf_paged.models.mixins import stock_class
-from hf_paged.ops.interface import DTYPES, Linear
+from hf_paged.ops.operands import DTYPES
 
 _STOCK_PACKAGES = ("transformers", "torch", "kernels")
 # transformers leaves these behind after a call that asked for hidden states. They do nothing in other calls.
 _DORMANT_HOOKS = "transformers.utils.output_capturing"
-
-
-def has_stock_code(module: nn.Module, *class_names: str) -> bool:
-    """Whether its class's `forward` is that of one of these classes of torch or transformers."""
-    forward = stock_class(module).forward
-    owner = getattr(forward, "__qualname__", "").removesuffix(".forward")
-    return owner in class_names and is_stock_function(forward)
 
 
 def is_stock_function(function: Any) -> bool:
@@ -32,37 +28,53 @@ def is_stock_function(function: Any) -> bool:
             return True
 
 
-def runs_class_forward(module: nn.Module) -> bool:
-    """Whether a call reaches its class's `forward`, at most through accelerate's device hook."""
-    own = vars(module)
-    forward = own.get("_old_forward" if "_hf_hook" in own else "forward")
-    is_compiled = own.get("_compiled_call_impl") is not None
-    return not is_compiled and (forward is None or getattr(forward, "__func__", None) is type(module).forward)
+_is_stock_forward = cache(is_stock_function)
 
 
-def is_plain(module: nn.Module, *class_names: str) -> bool:
-    """Whether it is one of these stock classes, and nothing would notice if it were not called."""
-    if module._forward_pre_hooks or torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks:
+def is_stock(module: nn.Module) -> bool:
+    """Whether a call runs a `forward` of torch or transformers, and no other library has put its own in the way."""
+    own, cls = vars(module), stock_class(module)
+    if own.get("_compiled_call_impl") is not None or "_hf_hook" in own:
         return False
-    if any(getattr(hook, "__module__", None) != _DORMANT_HOOKS for hook in module._forward_hooks.values()):
+    # accelerate leaves the class's own method on the instance when it removes its hooks.
+    if "forward" in own and getattr(own["forward"], "__func__", None) not in (cls.forward, type(module).forward):
         return False
-    return "_hf_hook" not in vars(module) and runs_class_forward(module) and has_stock_code(module, *class_names)
+    return _is_stock_forward(cls.forward) and (cls.__call__ is nn.Module.__call__ or _is_stock_forward(cls.__call__))
 
 
-def plain_weights(module: nn.Module, class_name: str) -> tuple[Tensor | None, Tensor | None] | None:
-    """The weight and bias of a plain module, if a kernel can read them where they lie."""
-    if type(module).__name__ != class_name or not is_plain(module, class_name) or "weight" not in module._parameters:
+def hook_ids(module: nn.Module) -> list[int]:
+    if not (module._forward_hooks or module._forward_pre_hooks):
+        return []
+    live = [key for key, hook in module._forward_hooks.items() if getattr(hook, "__module__", None) != _DORMANT_HOOKS]
+    return [*live, *module._forward_pre_hooks]
+
+
+def has_global_hooks() -> bool:
+    return bool(torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks)
+
+
+def readable(tensor: Tensor | None) -> Tensor | None:
+    """The parameter's memory, if a kernel can read it where it lies. Raises LookupError otherwise."""
+    if tensor is None:
         return None
-    weight, bias = module._parameters["weight"], module._parameters.get("bias")
-    for tensor in (weight, bias):
-        if tensor is not None and not (
-            type(tensor) is nn.Parameter and tensor.dtype in DTYPES and not tensor.is_meta and tensor.is_contiguous()
-        ):
-            return None
-    # Detached, they keep their memory alive even if the parameter is given other data during the call.
-    return None if weight is None else weight.detach(), None if bias is None else bias.detach()
+    if type(tensor) is not nn.Parameter or tensor.dtype not in DTYPES or tensor.is_meta or not tensor.is_contiguous():
+        raise LookupError("its weights are quantized, offloaded, or of a type that the kernels do not take")
+    return tensor.detach()  # This keeps the memory alive even if the parameter is given other data during the call.
 
 
-def plain_linear(module: nn.Module) -> Linear | None:
-    weight, bias = plain_weights(module, "Linear") or (None, None)
-    return None if weight is None else Linear(weight, bias)
+@cache
+def names_in(function: Any) -> tuple[str, ...]:
+    """The attributes and globals that a function reads, in the order in which it first does."""
+    code = getattr(unwrap(function), "__code__", None)
+    return tuple(dict.fromkeys(_names(code))) if code else ()
+
+
+def global_of(function: Any, name: str) -> Any:
+    return getattr(unwrap(function), "__globals__", {}).get(name)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

@@ -1,10 +1,43 @@
-"""Patching one module by giving it a subclass of its own class."""
+"""Patching a module by giving it a subclass of its own class, which behaves as stock outside the engine's steps."""
 
 from functools import cache
-from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
+
+from hf_paged.models.step import current_step
+
+# Other libraries test for these packages' exact classes, and their containers never call attention themselves.
+_LEFT_ALONE = ("torch", "peft")
+
+
+class Redirected:
+    """During a step, and only on its thread, the module's code finds our stand-ins in place of its children, and a
+    config that names our attention function."""
+
+    def __getattr__(self, name: str) -> Any:
+        if not is_compiling() and (step := current_step.get()) and (child := self._modules.get(name)) is not None:
+            return step.stand_ins.get(child, child)
+        return super().__getattr__(name)  # type: ignore[misc]
+
+    @property
+    def config(self) -> Any:
+        if not is_compiling() and (step := current_step.get()) and self in step.configs:
+            return step.configs[self]
+        if "config" not in self.__dict__:
+            raise AttributeError("config")
+        return self.__dict__["config"]
+
+    @config.setter
+    def config(self, config: Any) -> None:
+        self.__dict__["config"] = config
+
+
+def redirect(module: nn.Module) -> None:
+    has_parts = module._modules or "config" in vars(module)
+    if has_parts and type(module).__module__.partition(".")[0] not in _LEFT_ALONE and not _defines_config(type(module)):
+        add_mixin(module, Redirected)
 
 
 def stock_class(module: nn.Module) -> Any:
@@ -13,30 +46,26 @@ def stock_class(module: nn.Module) -> Any:
 
 def add_mixin(module: nn.Module, mixin: type) -> None:
     if not isinstance(module, mixin):
-        base: type = type(module)
-        _set_class(module, _subclass(mixin, base))
+        module.__class__ = _subclass(mixin, stock_class(module))
 
 
 def remove_mixin(module: nn.Module) -> None:
     if stock_class(module) is not type(module):
-        _set_class(module, stock_class(module))
+        module.__class__ = stock_class(module)
 
 
-def _set_class(module: nn.Module, new_class: Any) -> None:
-    old_forward = type(module).forward
-    module.__class__ = new_class
-    # accelerate's hooks keep the forward that they found on the instance.
-    for name in ("forward", "_old_forward"):
-        if getattr(vars(module).get(name), "__func__", None) is old_forward:
-            vars(module)[name] = MethodType(new_class.forward, module)
+@cache
+def _defines_config(cls: type) -> bool:
+    return isinstance(getattr(cls, "config", None), property)
 
 
 @cache
 def _subclass(mixin: type, base: type) -> Any:
     # transformers saves the name as the architecture, and takes a class from another module for custom code.
     namespace = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
-    reduce = mixin.__reduce_ex__ if "__reduce_ex__" in vars(mixin) else _reduce_to_stock
-    return type(base.__name__, (mixin, base), namespace | {"_stock_class": base, "__reduce_ex__": reduce})
+    if mixin.__reduce_ex__ is object.__reduce_ex__:
+        namespace["__reduce_ex__"] = _reduce_to_stock  # type: ignore[assignment]
+    return type(base.__name__, (mixin, base), namespace | {"_stock_class": base})
 
 
 def _reduce_to_stock(module: nn.Module, protocol: int) -> tuple[Any, ...]:

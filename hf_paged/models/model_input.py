@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from hf_paged.lazy import lazy_property
-from hf_paged.ops.interface import AttentionBatch
+from hf_paged.ops.operands import AttentionBatch
 
 
 @dataclass
@@ -24,6 +24,7 @@ class ModelInput:
     max_query_len: int
     num_copies: int = 0
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # Tokens given as embeddings, by first row.
+    rope_lengths: list[int] = field(default_factory=list)  # For each token, if the model needs it. See `rope`.
     num_padding: int | None = None  # For a step that replays a graph: how many of its last rows only fill it.
 
     # To do in the cache before the forward, as in `SchedulerOutput`.

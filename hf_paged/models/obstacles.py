@@ -1,73 +1,63 @@
-"""Changes to a model, of any family, that the paged forward would pass over."""
+"""Changes to a model that no path can honour, and that the numerical check would miss or could not survive."""
 
-import sys
 from typing import Any
 
 from torch import Tensor, nn
+from transformers import AttentionInterface
 
-from hf_paged.models.fused.family import Family
-from hf_paged.models.inspection import has_stock_code, is_stock_function
-from hf_paged.models.mixins import stock_class
-
-
-def find_obstacle(family: Family, modules: list[nn.Module]) -> str | None:
-    return (
-        _model_obstacle(family)
-        or next(filter(None, map(_module_obstacle, modules)), None)
-        or _attention_obstacle(family)
-    )
+from hf_paged.models.errors import Unsupported
+from hf_paged.models.inspection import is_stock_function
 
 
-def _model_obstacle(family: Family) -> str | None:
-    model = family.model
-    if hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable") or model._compiled_call_impl:
-        return "the model's forward is compiled"
-    if not (
-        has_stock_code(model, f"{family.prefix}ForCausalLM") and has_stock_code(model.model, f"{family.prefix}Model")
-    ):
-        return "the model's class has its own forward"
-    if family.shard:
-        if replaced := family.shard.find_replaced(family):
-            return f"a sharded layer has been wrapped, resized or replaced ({type(replaced).__name__})"
-        return None
-    if not isinstance(table := getattr(family.embedding, "weight", None), Tensor):
-        return "the input embedding has no `weight`"
-    if getattr(model.lm_head, "out_features", len(table)) != len(table):
-        return "the head and the embedding differ in their vocabulary"
-    return None
-
-
-def _attention_obstacle(family: Family) -> str | None:
-    config = family.model.config
-    source = sys.modules[stock_class(family.layers[0].self_attn).__module__]
-    functions = (
-        source.ALL_ATTENTION_FUNCTIONS.get(config._attn_implementation, source.eager_attention_forward),
-        getattr(source, "apply_rotary_pos_emb", None),
-    )
-    if not all(function is None or is_stock_function(function) for function in functions):
-        return "the attention or RoPE function has been replaced"
+def check_for_obstacles(model: Any, modules: list[nn.Module]) -> None:
+    if hasattr(vars(model).get("forward"), "_torchdynamo_orig_callable"):
+        raise Unsupported("the model's forward is compiled; leave out torch.compile")
+    if not isinstance(getattr(model.get_input_embeddings(), "weight", None), Tensor):
+        raise Unsupported("the input embedding has no `weight`; use an nn.Embedding, or a subclass of it")
+    config = model.config.get_text_config(decoder=True)
     if not getattr(config, "is_causal", True):
-        return "attention is not causal"
-    widths = family.num_heads * family.head_dim, family.num_kv_heads * family.head_dim
-    for index, layer in enumerate(family.layers):
-        attention = layer.self_attn
-        if layer._forward_pre_hooks_with_kwargs or attention._forward_pre_hooks_with_kwargs:
-            return f"a pre-hook of layer {index} takes keyword arguments, and might change the mask or the positions"
-        parts = zip((attention.q_proj, attention.k_proj), widths, strict=True)
-        if not family.shard and any(getattr(part, "out_features", width) != width for part, width in parts):
-            return f"layer {index} has other heads than the config says"
-    return None
+        raise Unsupported("attention is not causal; the engine serves causal models only")
+    if (function := AttentionInterface().get(config._attn_implementation)) and not is_stock_function(function):
+        raise Unsupported("the attention function has been replaced; load the model with attn_implementation='sdpa'")
+    for module in modules:
+        _check_module(module)
+    if shard := vars(model).get("_paged_shard"):
+        shard.check_whole(model)
 
 
-def _module_obstacle(module: Any) -> str | None:
-    if module.training and isinstance(module, nn.Dropout) and module.p:
-        return "dropout is live; call model.eval()"
+def _check_module(module: Any) -> None:
+    own = vars(module)
+    if module.training and _is_random(module):
+        raise Unsupported("dropout is live; call model.eval()")
+    if own.get("_compiled_call_impl") or "_orig_mod" in module._modules:
+        if _holds_attention(module):
+            raise Unsupported("a layer is compiled; leave out torch.compile")
     for hook in module._forward_pre_hooks.values():
         if {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
-            return "adapter_names and aLoRA choose an adapter for each row of a padded batch"
+            raise Unsupported("adapter_names and aLoRA choose an adapter for each row; use set_adapter and plain LoRA")
+    if (
+        module._forward_pre_hooks_with_kwargs
+        and not hasattr(module, "get_input_embeddings")
+        and _holds_attention(module)
+    ):
+        raise Unsupported(
+            "a pre-hook on a layer takes keyword arguments, and might change the mask or the positions; register it "
+            "without with_kwargs"
+        )
     for tensor in module._parameters.values():
         if type(tensor).__name__ == "DTensor":
-            return "the weights are sharded as DTensors"
-    if "_is_fsdp_managed_module" in vars(module) or hasattr(module._parameters.get("weight"), "ds_id"):
-        return "FSDP or DeepSpeed ZeRO-3 gathers the weights, so all ranks must step together"
-    return None
+            raise Unsupported("the weights are sharded as DTensors; use tp_size in place of tp_plan")
+    if "_is_fsdp_managed_module" in own or hasattr(module._parameters.get("weight"), "ds_id"):
+        raise Unsupported("FSDP or DeepSpeed ZeRO-3 gathers the weights layer by layer; generate from a whole copy")
+
+
+def _is_random(module: Any) -> bool:
+    """Whether it would draw random numbers in train mode."""
+    if isinstance(module, nn.Dropout):
+        return bool(module.p)
+    rates = (value for name, value in vars(module).items() if "drop" in name or "jitter" in name)
+    return any(isinstance(rate, float) and rate > 0 for rate in rates)
+
+
+def _holds_attention(module: nn.Module) -> bool:
+    return any(type(part).__name__.endswith("Attention") for part in module.modules())

@@ -1,33 +1,62 @@
 """What a model's layers need of the cache."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
+from hf_paged.ops.operands import AttentionParams
 from hf_paged.ops.selfcheck import HeadShape
+
+
+class CacheLayer(NamedTuple):
+    shape: HeadShape
+    device: torch.device
+
+
+class AttentionCall(NamedTuple):
+    """One call of the attention function during a forward."""
+
+    module_name: str
+    cache_layer: int
+    writes: bool  # False if it reads the keys of an earlier call, as the last layers of Gemma 3n do.
+    params: AttentionParams  # Without its tensors, which are read from the model at each step.
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    calls: tuple[AttentionCall, ...]
+    layers: tuple[CacheLayer, ...]
+    dtype: torch.dtype
+    num_logits: int
+    # If stock's own cache forgets keys that attention would still see, stock's answers differ past this length.
+    stock_window: int | None
+
+    @property
+    def window(self) -> int:
+        """No layer sees further back than this. It is 0 if some layer sees everything."""
+        reaches = [call.params.window or call.params.chunk for call in self.calls]
+        return max(reaches) if reaches and all(reaches) else 0
 
 
 @dataclass(frozen=True)
 class CacheLayout:
-    devices: tuple[torch.device, ...]  # One a layer.
+    layers: tuple[CacheLayer, ...]
     dtype: torch.dtype
-    num_heads: int
-    num_kv_heads: int
-    head_dim: int
     block_size: int
+    window: int
 
     @property
-    def head_shape(self) -> HeadShape:
-        return HeadShape(self.dtype, self.num_heads, self.num_kv_heads, self.head_dim, self.block_size)
+    def devices(self) -> set[torch.device]:
+        return {layer.device for layer in self.layers}
 
-    @property
-    def block_shape(self) -> tuple[int, int, int, int]:
-        return 2, self.num_kv_heads, self.block_size, self.head_dim
+    def block_shape(self, layer: CacheLayer) -> tuple[int, int, int]:
+        return layer.shape.num_kv_heads, self.block_size, layer.shape.key_dim + layer.shape.value_dim
 
-    @property
-    def layer_block_bytes(self) -> int:
-        return 2 * self.num_kv_heads * self.block_size * self.head_dim * self.dtype.itemsize
+    def block_bytes_on(self, device: torch.device) -> int:
+        shapes = (self.block_shape(layer) for layer in self.layers if layer.device == device)
+        return sum(heads * tokens * width for heads, tokens, width in shapes) * self.dtype.itemsize
 
     @property
     def block_bytes(self) -> int:
-        return self.layer_block_bytes * len(self.devices)
+        return sum(map(self.block_bytes_on, self.devices))

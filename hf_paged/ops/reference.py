@@ -37,7 +37,7 @@ class ReferenceOps(Ops):
         rope: Rope | None,
     ) -> Tensor:  # fmt: skip
         if rope is not None:
-            query, key = _rotate(query, rope), _rotate(key, rope)
+            query, key = rotate(query, rope), rotate(key, rope)
         cache = blocks.layers[layer]
         block_size, stored = cache.shape[2], _plan(batch).stored_tokens
         slots = batch.slots[stored].long()
@@ -81,7 +81,7 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket, params: 
     return (scores - total).exp().to(wide) @ value
 
 
-def _rotate(heads: Tensor, rope: Rope) -> Tensor:
+def rotate(heads: Tensor, rope: Rope) -> Tensor:
     cos, sin, half = rope.cos[:, None], rope.sin[:, None], rope.cos.shape[1]
     first, second, rest = heads.tensor_split([half, 2 * half], dim=-1)
     return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1).to(heads.dtype)

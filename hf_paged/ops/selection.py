@@ -1,11 +1,11 @@
 """Which backend serves a cache."""
 
-import warnings
 from collections.abc import Iterable
 from functools import cache
 
 import torch
 
+from hf_paged.notices import warn
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import DTYPES
 from hf_paged.ops.reference import ReferenceOps
@@ -37,16 +37,15 @@ def select_ops(
     if obstacle:
         if backend != "auto":
             raise ValueError(f"backend={backend!r} cannot serve this model: {obstacle}. Use backend='auto'")
-        warnings.warn(f"hf_paged is using its slower reference backend: {obstacle}", stacklevel=2)
+        warn(f"hf_paged is using its slower reference backend: {obstacle}")
         return ReferenceOps()
     if where == "cuda":
         for device in devices:
             if mismatch := _first_use_mismatch(device, dtype, block_size, distinct):
-                warnings.warn(
+                warn(
                     f"HF_PAGED'S CUDA KERNELS FAILED THEIR CHECK ON {device}: {mismatch}. The slower reference backend "
                     "serves instead. Please report this with the output of `hf-paged check`.",
                     RuntimeWarning,
-                    stacklevel=2,
                 )
                 return ReferenceOps()
     return ops

@@ -1,6 +1,5 @@
 """The replacement `generate()`. Stock's still prepares and checks everything; only its decoding loops are replaced."""
 
-import warnings
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
@@ -9,6 +8,7 @@ from typing import Any
 from weakref import ref
 
 from torch import Tensor
+from torch.compiler import is_compiling
 from transformers import GenerationMixin
 
 from hf_paged.config import PagedConfig
@@ -16,8 +16,10 @@ from hf_paged.engine.core_client import CoreClient
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.lazy import lazy_property
-from hf_paged.models.mixins import stock_class
-from hf_paged.models.paged_model import Unsupported
+from hf_paged.models.errors import Unsupported
+from hf_paged.models.mixins import Redirected, stock_class
+from hf_paged.models.step import current_step
+from hf_paged.notices import warn
 from hf_paged.patching.padded_call import PaddedCall
 from hf_paged.patching.processors import PreparedProcessors
 from hf_paged.patching.request_builder import RequestBuilder
@@ -36,7 +38,7 @@ class Deferral:
 deferral: ContextVar[Deferral | None] = ContextVar("deferral", default=None)
 
 
-class PagedGeneration:
+class PagedGeneration(Redirected):
     """The mixin that `patch` gives a model. Pickles of version 1 name it, so it must stay in this module."""
 
     @lazy_property
@@ -62,6 +64,16 @@ class PagedGeneration:
         if "_paged_loop" in state:  # Its name in version 1.
             state["_paged_client"] = state.pop("_paged_loop")
         self._stock.__setstate__(state)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A step does not come through here. So a call that does during a step is a hook's own, and must be stock."""
+        if is_compiling() or current_step.get() is None:
+            return self._stock.__call__(*args, **kwargs)
+        token = current_step.set(None)
+        try:
+            return self._stock.__call__(*args, **kwargs)
+        finally:
+            current_step.reset(token)
 
     @wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
@@ -146,4 +158,4 @@ class PagedGeneration:
         client.counters.fallbacks += 1
         if cause not in client.reported_fallbacks:
             client.reported_fallbacks.add(cause)
-            warnings.warn(f"hf_paged falls back to stock generate(): {cause}", stacklevel=2)
+            warn(f"hf_paged falls back to stock generate(): {cause}")

@@ -2,6 +2,7 @@
 
 from collections import deque
 from contextlib import AbstractContextManager
+from math import inf
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from hf_paged.decoding.strategy import Prompt
 from hf_paged.distributed.shard import shard_of
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.request_state import RequestState, TooLarge
-from hf_paged.models.paged_model import Unsupported
+from hf_paged.models.errors import Unsupported
 from hf_paged.patching.batch_view import BatchView
 from hf_paged.patching.request_builder import RequestBuilder
 
@@ -103,7 +104,7 @@ class PaddedCall:
     def _is_only_generous(self, view: BatchView) -> bool:
         """Programs often allow the model's whole context and count on an EOS. Unless the user capped the pool, they
         must go on working."""
-        context = self._engine.model.config.max_position_embeddings
+        context = self._builder.snapshot.model.context_length or inf
         return not self._engine.config._is_sized and len(view.prompts[0]) + self._builder.max_new_tokens <= context
 
     def _outputs(self) -> Any:

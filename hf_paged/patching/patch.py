@@ -1,6 +1,5 @@
 """Switching a model instance between stock and paged."""
 
-import warnings
 from typing import Any, TypeVar
 
 import transformers
@@ -9,8 +8,8 @@ from torch import nn
 from hf_paged.config import PagedConfig
 from hf_paged.distributed.clients import new_client
 from hf_paged.distributed.shard import shard_of
-from hf_paged.models import FAMILIES, family_of
 from hf_paged.models.mixins import add_mixin, remove_mixin
+from hf_paged.notices import warn
 from hf_paged.patching.generation import PagedGeneration
 from hf_paged.patching.sharded import ShardLoader
 
@@ -22,7 +21,7 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
     if paged_config is not None and not isinstance(paged_config, PagedConfig):
         raise TypeError(f"paged_config must be an hf_paged.PagedConfig, not {type(paged_config).__name__}")
     inner = _unwrap(model)
-    if (family := family_of(inner)) is None:
+    if not _is_decoder(inner):
         raise ValueError(_not_served(type(inner).__name__))
     client = vars(inner).get("_paged_client")
     if client is None or paged_config not in (None, client.config):
@@ -30,7 +29,6 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
             client.close()
         inner._paged_client = new_client(paged_config or PagedConfig(), inner)
     add_mixin(inner, PagedGeneration)
-    family.patch_layers()
     return model
 
 
@@ -49,13 +47,13 @@ def unpatch(model: Model) -> Model:
 
 def check_served(config: Any) -> None:
     """Refuse an architecture before its weights are loaded."""
-    if type(config).__name__ not in [f"{family.prefix}Config" for family in FAMILIES]:
+    if config.is_encoder_decoder:
         raise ValueError(_not_served(config.model_type))
 
 
 def patch_if_served(model: Any, paged_config: PagedConfig | None) -> bool:
-    if family_of(_unwrap(model)) is None:
-        warnings.warn(f"{_not_served(type(model).__name__)}; it stays stock", stacklevel=3)
+    if not _is_decoder(_unwrap(model)):
+        warn(f"{_not_served(type(model).__name__)}; it stays stock")
         return False
     patch(model, paged_config)
     return True
@@ -92,6 +90,10 @@ def _unwrap(model: Any) -> Any:
     return _unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
+def _is_decoder(model: Any) -> bool:
+    is_generative = isinstance(model, transformers.PreTrainedModel) and isinstance(model, transformers.GenerationMixin)
+    return is_generative and not model.config.is_encoder_decoder
+
+
 def _not_served(name: str) -> str:
-    served = ", ".join(f"{family.prefix}ForCausalLM" for family in FAMILIES)
-    return f"hf_paged serves {served}, not {name}"
+    return f"hf_paged serves decoder-only language models, not {name}"

@@ -1,6 +1,5 @@
 """The text-generation pipeline, with its inputs in one continuous batch."""
 
-import warnings
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import ExitStack, closing
@@ -11,6 +10,7 @@ import transformers
 
 from hf_paged.config import PagedConfig
 from hf_paged.models.mixins import stock_class
+from hf_paged.notices import warn
 from hf_paged.patching.generation import Deferral, deferral
 from hf_paged.patching.padded_call import PaddedCall
 from hf_paged.patching.patch import patch_if_served
@@ -25,7 +25,7 @@ def pipeline(
     """`transformers.pipeline`, with its model patched. Any task but text generation stays stock, with a warning."""
     pipe = transformers.pipeline(task, model, **stock)
     if type(pipe) is not transformers.TextGenerationPipeline:
-        warnings.warn(f"hf_paged serves text generation, not {type(pipe).__name__}; it stays stock", stacklevel=2)
+        warn(f"hf_paged serves text generation, not {type(pipe).__name__}; it stays stock")
     elif patch_if_served(pipe.model, paged_config):
         pipe.__class__ = TextGenerationPipeline
     return pipe

@@ -16,7 +16,7 @@ from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.engine.request import Details
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot
-from hf_paged.models.paged_model import Unsupported
+from hf_paged.models.errors import Unsupported
 from hf_paged.patching.batch_view import BatchView
 from hf_paged.patching.criteria import Stopping
 from hf_paged.patching.processors import PreparedProcessors, Processing
@@ -28,7 +28,7 @@ _STOCK_ONLY = {
     "output_attentions": (None, False),
     "output_hidden_states": (None, False),
     "guidance_scale": (None, 1),
-    "cache_implementation": (None, "dynamic"),
+    "cache_implementation": (None, "dynamic", "static", "hybrid", "hybrid_chunked", "sliding_window"),
     "is_assistant": (None, False),
     "assistant_early_exit": (None,),
     "use_mtp": (None, False),
@@ -58,7 +58,7 @@ class RequestBuilder:
             raise ValueError(f"`length_penalty` must be a finite number, not {config.length_penalty!r}")
         if config.max_time is not None and not isinstance(config.max_time, Real):
             raise ValueError(f"`max_time` must be a number of seconds, not {config.max_time!r}")
-        vocab_size = snapshot.model.vocab_size
+        vocab_size = snapshot.model.num_logits
         _check_listed_tokens(config, vocab_size)
         self.snapshot = snapshot
         self.config = config

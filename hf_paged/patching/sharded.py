@@ -16,8 +16,6 @@ from hf_paged.distributed.partition import Split
 from hf_paged.distributed.plans import split_modules, widths_of
 from hf_paged.distributed.shard import GatheredHead, Shard, SummedEmbedding, SummedLinear
 from hf_paged.distributed.tp_group import TPGroup
-from hf_paged.models import family_of
-from hf_paged.models.fused.family import Family
 from hf_paged.models.mixins import add_mixin
 from hf_paged.patching.generation import PagedGeneration
 
@@ -110,7 +108,7 @@ class ShardLoader:
             raise ValueError(f"dtype must be 'auto' or a floating-point type such as 'bfloat16', not {chosen!r}")
         return dtype
 
-    def _build(self, config: Any, dtype: torch.dtype) -> Family:
+    def _build(self, config: Any, dtype: torch.dtype) -> Any:
         """The model without weights, if it splits `tp_size` ways."""
         from accelerate import init_empty_weights
 
@@ -128,7 +126,7 @@ class ShardLoader:
         return family
 
 
-def _fill(family: Family, shard: Shard, checkpoint: Checkpoint) -> None:
+def _fill(family: Any, shard: Shard, checkpoint: Checkpoint) -> None:
     model, splits = family.model, split_modules(family)
     is_tied = model.config.tie_word_embeddings
     places = [

@@ -1,7 +1,6 @@
 """Decode steps replayed from recordings, one for each bucket of batch sizes."""
 
 import threading
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.models.model_input import ModelInput
+from hf_paged.notices import warn
 
 MAX_GRAPH_ROWS = 256
 _MIN_BUFFER_LEN = 1 << 16
@@ -51,10 +51,15 @@ class DecodeGraphs:
     def run(self, num_rows: int, forward: Callable[[ModelInput], Tensor]) -> Tensor:
         """Run the loaded step. The next one may overwrite the result."""
         if num_rows not in self._replays:
-            buffer = self._buffer
+            buffer, shared = self._buffer, self._logits
 
             def eager() -> Tensor:
-                return forward(ModelInput(buffer, num_rows, num_rows, num_rows, max_query_len=1))
+                logits = forward(ModelInput(buffer, num_rows, num_rows, num_rows, max_query_len=1))
+                # All recordings leave their logits in one place. Rows of their own would take five times as much.
+                if not shared:
+                    with torch.inference_mode(False):
+                        shared.append(logits.new_empty((MAX_GRAPH_ROWS, logits.shape[1])))
+                return shared[0][:num_rows].copy_(logits)
 
             try:
                 self._recorder = self._recorder or self._new_recorder()
@@ -66,14 +71,13 @@ class DecodeGraphs:
                 self._retries -= 1
                 if self._retries < 0 or not isinstance(error, torch.OutOfMemoryError):
                     self.has_failed = True
-                    warnings.warn(
-                        f"hf_paged goes on without CUDA graphs, since a capture failed: {error}", stacklevel=2
-                    )
+                    warn(f"hf_paged goes on without CUDA graphs, since a capture failed: {error}")
                 return result
         return self._replays[num_rows]()
 
     def _reset(self, buffer_len: int) -> None:
         self._replays: dict[int, Forward] = {}
+        self._logits: list[Tensor] = []  # Made by the first forward, which shows how wide they are.
         self._recorder = None  # A memory pool cannot be used again once its graphs are gone.
         with torch.inference_mode(False):
             self._buffer = torch.zeros(buffer_len, dtype=torch.int32, device=self._device)

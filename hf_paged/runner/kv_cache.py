@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from hf_paged.models.spec import CacheLayout
-from hf_paged.ops.interface import KVBlocks, Ops
+from hf_paged.models.spec import CacheLayer, CacheLayout
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import KVBlocks
 
 
 class PagedKVCache(KVBlocks):
@@ -14,7 +15,7 @@ class PagedKVCache(KVBlocks):
         self.layout = layout
         self._ops = ops
         self._swapped: dict[int, list[Tensor]] = {}
-        super().__init__([self._empty(0, device) for device in layout.devices])
+        super().__init__([self._empty(0, layer) for layer in layout.layers], [x.shape.key_dim for x in layout.layers])
 
     @property
     def num_blocks(self) -> int:
@@ -31,15 +32,15 @@ class PagedKVCache(KVBlocks):
     def grow(self, num_blocks: int) -> None:
         # A layer at a time, so that only one is ever held twice.
         for index, old in enumerate(self.layers):
-            new = self._empty(num_blocks, old.device)
+            new = self._empty(num_blocks, self.layout.layers[index])
             new[: len(old)] = old
             self.replace(index, new)
 
     def release(self) -> None:
         """Give all memory back."""
         self.drop_all_swapped()
-        for index, device in enumerate(self.layout.devices):
-            self.replace(index, self._empty(0, device))
+        for index, layer in enumerate(self.layout.layers):
+            self.replace(index, self._empty(0, layer))
 
     def swap_out(self, ticket: int, blocks: list[int]) -> None:
         """Keep a copy of `blocks` in host memory: one gather and one transfer a layer."""
@@ -67,9 +68,11 @@ class PagedKVCache(KVBlocks):
         self._swapped.clear()
 
     def _indices(self, blocks: list[int]) -> dict[torch.device, Tensor]:
-        return {device: torch.tensor(blocks, dtype=torch.int64, device=device) for device in set(self.layout.devices)}
+        return {device: torch.tensor(blocks, dtype=torch.int64, device=device) for device in self.layout.devices}
 
-    def _empty(self, num_blocks: int, device: torch.device) -> Tensor:
+    def _empty(self, num_blocks: int, layer: CacheLayer) -> Tensor:
         # A tensor made in inference mode could not be written by a later call outside it.
         with torch.inference_mode(False):
-            return self._ops.empty_blocks((num_blocks, *self.layout.block_shape), self.layout.dtype, device)
+            return self._ops.empty_blocks(
+                (num_blocks, *self.layout.block_shape(layer)), self.layout.dtype, layer.device
+            )

@@ -23,7 +23,7 @@ class Runner:
     def __init__(self, layout: CacheLayout, ops: Ops) -> None:
         self.ops = ops
         self.cache = PagedKVCache(layout, ops)
-        self._gpus = [device for device in set(layout.devices) if device.type == "cuda"]
+        self._gpus = [device for device in layout.devices if device.type == "cuda"]
         self._streams: list[torch.cuda.Stream] = []
         self.graphs: DecodeGraphs | None = None
         if len(self._gpus) == 1 and ops.name == "cuda":
@@ -42,6 +42,12 @@ class Runner:
         replays = is_decode and 0 < num_tokens <= MAX_GRAPH_ROWS and not embeddings and self.can_replay(model)
         step = pack(output, self.cache.layout.block_size, bucket_size(num_tokens) - num_tokens if replays else None)
         step.num_blocks, step.embeddings = num_blocks, embeddings
+        if model.rope_scaling:
+            step.rope_lengths = [
+                max(chunk.sequence.prefill_len, position + 1)
+                for chunk in output.chunks
+                for position in range(chunk.start, chunk.end + len(chunk.draft))
+            ]
         return self.execute(model, step)
 
     def can_replay(self, model: PagedModel) -> bool:
@@ -52,7 +58,7 @@ class Runner:
         self._follow_streams()
         self._prepare_cache(step)
         if not step.num_tokens:
-            return torch.empty((0, model.vocab_size))
+            return torch.empty((0, model.num_logits))
         graphs = None if step.num_padding is None else self.graphs
         if graphs:
             step = replace(step, indices=graphs.load(step.indices, model.graph_key))
@@ -63,9 +69,8 @@ class Runner:
         if step.num_copies:
             ops.copy_blocks(cache, step.copies)
         if not graphs:
-            return model.logits(ops, cache, step)
-        hidden = graphs.run(step.num_tokens, partial(model.hidden_states, ops, cache))
-        return model.head(ops, cache, step, hidden[: step.num_tokens - (step.num_padding or 0)])
+            return model.forward(cache, step)
+        return graphs.run(step.num_tokens, partial(model.forward, cache))[: step.num_tokens - (step.num_padding or 0)]
 
     def _follow_streams(self) -> None:
         """Steps run on their callers' threads, and each may have CUDA streams of its own. Finish the last one's work

@@ -1,6 +1,5 @@
 """How large the cache may be, how it grows, and what gives way when memory runs out."""
 
-from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -34,7 +33,8 @@ def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int, num_p
     """`num_processes` is how many processes share the host memory that is free now."""
     on_cpu = all(device.type == "cpu" for device in layout.devices)
     max_batch_tokens = config.max_batch_tokens or (512 if on_cpu else 4096)
-    activation_bytes = max_batch_tokens * layout.num_heads * layout.head_dim * _HIDDEN_COPIES * layout.dtype.itemsize
+    width = max(layer.shape.num_heads * layer.shape.key_dim for layer in layout.layers)
+    activation_bytes = max_batch_tokens * width * _HIDDEN_COPIES * layout.dtype.itemsize
     activation_bytes += config.max_sequences * vocab_size * _LOGIT_COPIES * 4
     num_blocks = config.num_blocks or _blocks_that_fit(config.cache_memory, layout, activation_bytes, num_processes)
     if num_blocks < 1:
@@ -59,6 +59,7 @@ def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int, num_p
         swap_blocks,
         config.prefix_caching,
         retained,
+        layout.window,
     )
 
 
@@ -94,7 +95,7 @@ def _blocks_that_fit(
     if isinstance(cache_memory, str):
         return cache_bytes(cache_memory, 0) // layout.block_bytes
     fits = []
-    for device, num_layers in Counter(layout.devices).items():
+    for device in layout.devices:
         if device.type == "cuda":
             # Memory that torch has cached is ours to use, though the driver counts it as taken.
             cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -102,7 +103,7 @@ def _blocks_that_fit(
             free = max(free - activation_bytes, free // 4)
         else:
             free, share = free_host_bytes() // num_processes, _HOST_SHARE
-        fits.append(cache_bytes(cache_memory or share, free) // (num_layers * layout.layer_block_bytes))
+        fits.append(cache_bytes(cache_memory or share, free) // layout.block_bytes_on(device))
     return min(fits)
 
 

@@ -17,6 +17,7 @@ class Limits:
     swap_blocks: int = 0
     prefix_caching: bool = True
     retained_blocks: int = 0  # See `BlockPool.num_retained`.
+    window: int = 0  # If set, no layer sees more than this many tokens, so the blocks before them are freed.
 
 
 class Chunk(NamedTuple):
@@ -60,3 +61,8 @@ def blocks_needed(prompt_len: int, max_new_tokens: int, width: int, block_size: 
     shared = prompt_len // block_size
     own = -(-(prompt_len + max_new_tokens - 1) // block_size) - shared
     return shared + own * (width if max_new_tokens > 1 else 1)
+
+
+def blocks_in_window(window: int, block_size: int) -> int:
+    """The most that one sequence needs at a time, if it computes its tokens a block at a time."""
+    return -(-(window - 1) // block_size) + 1

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Generic
 
 from hf_paged.scheduling.block_pool import BlockPool
-from hf_paged.scheduling.output import Chunk, Counters, Group, Limits, SchedulerOutput
+from hf_paged.scheduling.output import Chunk, Counters, Group, Limits, SchedulerOutput, blocks_in_window
 from hf_paged.scheduling.sequence import Sequence, Status, Swapped
 
 _NO_DRAFT: list[int] = []
@@ -32,9 +32,7 @@ class Scheduler(Generic[Group]):
         """Free all that the group holds, whether it finished, failed or was aborted."""
         self.running.pop(group, None)
         self.waiting.pop(group, None)
-        if group.swapped:
-            self._dropped_swaps.append(group.swapped.ticket)
-            self._end_swap(group)
+        self._drop_swap(group)
         for sequence in group.sequences:
             sequence.free(self.pool)
 
@@ -56,6 +54,13 @@ class Scheduler(Generic[Group]):
             sequence.free(self.pool)
         group.sequences = children
 
+    def restart(self, group: Group) -> None:
+        """Have the group compute all its tokens again, as the first in the queue."""
+        self.remove(group)
+        self.waiting[group] = None
+        self.waiting.move_to_end(group, last=False)
+        group.status = Status.PREEMPTED
+
     def schedule(self) -> SchedulerOutput[Group]:
         output: SchedulerOutput[Group] = SchedulerOutput(dropped_swaps=self._dropped_swaps)
         self._dropped_swaps = []
@@ -71,6 +76,9 @@ class Scheduler(Generic[Group]):
         for group in list(self.running):
             if group not in self.running or not self._has_room(group, output):
                 return False
+            if window := self.limits.window:
+                for sequence in group.sequences:
+                    sequence.free_before((sequence.num_computed - window + 1) // self.limits.block_size, self.pool)
             num_new_blocks = self._blocks_to_append(group)
             while num_new_blocks > self.pool.num_free:
                 if self._preempt_latest(output) is group:
@@ -108,8 +116,8 @@ class Scheduler(Generic[Group]):
         """What the newest tokens need: a block past a full one, or a copy of a shared one."""
         block_size, sequences = self.limits.block_size, group.sequences
         if len(sequences) == 1:
-            return int(len(sequences[0].tokens) > len(sequences[0].blocks) * block_size)
-        open_blocks = {seq.blocks[-1] for seq in sequences if len(seq.tokens) <= len(seq.blocks) * block_size}
+            return int(sequences[0].num_computed == len(sequences[0].blocks) * block_size)
+        open_blocks = {seq.blocks[-1] for seq in sequences if seq.num_computed < len(seq.blocks) * block_size}
         # Only siblings share a block that is not full, and the last of them writes in place.
         return len(sequences) - len(open_blocks)
 
@@ -117,7 +125,7 @@ class Scheduler(Generic[Group]):
         pool = self.pool
         for sequence in group.sequences:
             blocks = sequence.blocks
-            if len(sequence.tokens) > len(blocks) * self.limits.block_size:
+            if sequence.num_computed == len(blocks) * self.limits.block_size:
                 blocks.append(pool.allocate())
             elif pool.ref_counts[shared := blocks[-1]] > 1:
                 blocks[-1] = pool.allocate()
@@ -128,10 +136,11 @@ class Scheduler(Generic[Group]):
         """Schedule the group's uncomputed tokens, or as many as fit. Returns whether all did."""
         sequences = group.sequences
         budget = max(self.limits.max_batch_tokens - output.num_tokens, len(sequences))
-        owed = 0
+        block_size, owed, has_blocks = self.limits.block_size, 0, True
         for sequence in sequences:
             owed += len(sequence.tokens) - sequence.num_computed
-        if owed <= budget:
+            has_blocks &= len(sequence.tokens) <= len(sequence.blocks) * block_size
+        if owed <= budget and has_blocks:
             if group.draft:
                 self._fit_draft(group, budget - owed)
             for sequence in sequences:
@@ -141,7 +150,7 @@ class Scheduler(Generic[Group]):
         # Hold back every sequence's last token, since all must get their logits in one step. Going in order fills a
         # shared block before a later sibling reads it.
         for sequence in sequences:
-            end = min(len(sequence.tokens) - 1, sequence.num_computed + budget)
+            end = min(len(sequence.tokens) - 1, sequence.num_computed + budget, len(sequence.blocks) * block_size)
             if end > sequence.num_computed:
                 budget -= end - sequence.num_computed
                 self._schedule_chunk(group, sequence, end, _NO_DRAFT, 0, output)
@@ -185,6 +194,8 @@ class Scheduler(Generic[Group]):
         reusable, cached = self._find_reusable(group)
         num_blocks = [-(-len(sequence.tokens) // block_size) for sequence in group.sequences]
         needed = sum(num_blocks) - sum(reusable) + sum(not pool.ref_counts[block] for block in cached.values())
+        if self.limits.window and needed > pool.num_blocks - pool.num_blocks // 100:
+            return self._place_sliding(group)
         # The margin keeps a newcomer from being preempted straight away.
         if needed + (pool.num_blocks // 100 if self.running else 0) > pool.num_free:
             return False
@@ -205,6 +216,18 @@ class Scheduler(Generic[Group]):
             self._swap_in(group, group.swapped, reusable, output)
         elif group.status is Status.WAITING:
             self.counters.prefix_hit_tokens += sum(reusable) * block_size
+        group.status = Status.RUNNING
+        return True
+
+    def _place_sliding(self, group: Group) -> bool:
+        """For tokens that could never all be in the pool at once. Each sequence gets one block, and then one more at
+        every step, while its window frees the earlier ones."""
+        needed = len(group.sequences) * blocks_in_window(self.limits.window, self.limits.block_size)
+        if min(needed, self.pool.num_blocks) > self.pool.num_free or len(group.sequences) > self.pool.num_free:
+            return False
+        self._drop_swap(group)
+        for sequence in group.sequences:
+            sequence.blocks.append(self.pool.allocate())
         group.status = Status.RUNNING
         return True
 
@@ -242,8 +265,10 @@ class Scheduler(Generic[Group]):
         return group
 
     def _swap_out(self, group: Group, output: SchedulerOutput[Group]) -> None:
-        """Save the group's blocks, unless it is still on its prompt or the swap pool is full: then it recomputes."""
-        if not self.limits.swap_blocks or any(seq.num_computed < len(seq.tokens) - 1 for seq in group.sequences):
+        """Save the group's blocks. It recomputes instead if it is still on its prompt, if a window has freed some of
+        its blocks, or if the swap pool is full."""
+        is_partial = any(seq.num_freed or seq.num_computed < len(seq.tokens) - 1 for seq in group.sequences)
+        if is_partial or not self.limits.swap_blocks:
             return
         positions: dict[int, int] = {}
         tables = [[positions.setdefault(block, len(positions)) for block in seq.blocks] for seq in group.sequences]
@@ -263,6 +288,11 @@ class Scheduler(Generic[Group]):
             self._publish(sequence, num_reused, sequence.num_computed // self.limits.block_size)
         output.swap_ins.append((swapped.ticket, positions, blocks))
         self._end_swap(group)
+
+    def _drop_swap(self, group: Group) -> None:
+        if group.swapped:
+            self._dropped_swaps.append(group.swapped.ticket)
+            self._end_swap(group)
 
     def _end_swap(self, group: Group) -> None:
         assert group.swapped

@@ -15,7 +15,7 @@ class Sequence:
     tokens that the contents depend on.
     """
 
-    __slots__ = ("_keys", "blocks", "namespace", "num_computed", "prompt_index", "tokens")
+    __slots__ = ("_keys", "blocks", "namespace", "num_computed", "num_freed", "prefill_len", "prompt_index", "tokens")
 
     def __init__(self, tokens: "array[int]", namespace: bytes, prompt_index: int = 0) -> None:
         self.tokens = tokens  # Not a copy: whoever chooses the tokens appends to it.
@@ -23,6 +23,8 @@ class Sequence:
         self.prompt_index = prompt_index
         self.blocks = array("i")
         self.num_computed = 0
+        self.num_freed = 0  # How many leading blocks a window has left behind. Their ids stay in the table, unheld.
+        self.prefill_len = len(tokens)  # How many tokens stock would compute in its first forward.
         self._keys: list[bytes] = []
 
     def block_key(self, index: int, block_size: int) -> bytes:
@@ -37,13 +39,19 @@ class Sequence:
     def fork(self, pool: BlockPool) -> "Sequence":
         child = Sequence(self.tokens, self.namespace, self.prompt_index)
         child.blocks, child.num_computed, child._keys = self.blocks[:], self.num_computed, self._keys[:]
-        pool.share(self.blocks)
+        child.num_freed, child.prefill_len = self.num_freed, self.prefill_len
+        pool.share(self.blocks[self.num_freed :])
         return child
 
     def free(self, pool: BlockPool) -> None:
         # Last block first: a prefix is of no use without its start, so the start is evicted last.
-        pool.release(reversed(self.blocks))
+        pool.release(reversed(self.blocks[self.num_freed :]))
         self.forget_blocks()
+
+    def free_before(self, index: int, pool: BlockPool) -> None:
+        if index > self.num_freed:
+            pool.release(reversed(self.blocks[self.num_freed : index]))
+            self.num_freed = index
 
     def extend_namespace(self, suffix: bytes) -> None:
         self.namespace += suffix
@@ -51,7 +59,7 @@ class Sequence:
 
     def forget_blocks(self) -> None:
         self.blocks = array("i")
-        self.num_computed = 0
+        self.num_computed = self.num_freed = 0
 
 
 class Status(Enum):

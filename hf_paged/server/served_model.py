@@ -18,7 +18,7 @@ class ServedModel:
 
         self.name: str = config.model_id or model.name_or_path or type(model).__name__
         self.device = model.device
-        self.vocab_size: int = model.config.vocab_size
+        self.vocab_size: int = self.engine.snapshot().model.num_logits
         self.generation_config = model.generation_config
         eos = self.generation_config.eos_token_id
         eos = tokenizer_eos_id if eos is None else eos
@@ -43,15 +43,15 @@ class ServedModel:
         return max(1, min(self.max_total_tokens - prompt_length, own_blocks * block_size - rest))
 
     def _max_total_tokens(self, asked: int | None) -> int:
-        family = self.engine.snapshot().model.family
+        model = self.engine.snapshot().model
         hard_limits = {
             "that the cache holds": self.cache_tokens,
-            "that the model has positions for": family.max_positions,
-            "of the model's sliding window": family.window,
+            "that the model has positions for": model.max_positions,
+            "of the model's sliding window": model.spec.stock_window,
         }
         limit, cause = min((limit, cause) for cause, limit in hard_limits.items() if limit)
         if asked is None:
-            return int(min(limit, self.engine.model.config.max_position_embeddings))
+            return int(min(limit, model.context_length or limit))
         if asked > limit:
             raise ValueError(f"max_total_tokens ({asked}) is more than the {limit} tokens {cause}; lower it")
         return asked

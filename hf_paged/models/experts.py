@@ -1,0 +1,72 @@
+"""A mixture's experts as grouped matmuls, on the three-dimensional weights that transformers stores."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_paged.models.inspection import is_stock, is_stock_function, readable
+from hf_paged.models.mixins import stock_class
+from hf_paged.models.parts import as_activation
+from hf_paged.models.stand_in import StandIn
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.layers import Multiply, mix_experts
+from hf_paged.ops.operands import MLP, Linear
+
+# All of these compute the same thing. Any other has been registered by another library.
+_STOCK_IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm")
+
+
+class GroupedExperts(StandIn):
+    """The model's own code routes the tokens, and its own gate or activation runs between the two matmuls."""
+
+    def __init__(self, module: Any, ops: Ops) -> None:
+        super().__init__(module)
+        self._ops = ops
+        self._up, self._down = _linears(module)
+        self._between = module._apply_gate if module.has_gate else module.act_fn
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        weight = self._up.weight
+        if len(args) != 3 or kwargs or args[0].dtype != weight.dtype or torch.is_autocast_enabled(weight.device.type):
+            return self._module(*args, **kwargs)
+        hidden, expert_ids, weights = args
+        return mix_experts(self._ops, hidden, expert_ids, weights, len(weight), self._mlp)
+
+    def _mlp(self, rows: Tensor, multiply: Multiply) -> Tensor:
+        return multiply(self._between(multiply(rows, self._up)), self._down)
+
+
+def as_expert_mlps(module: Any) -> MLP:
+    """For the fused path, which knows only the usual gate."""
+    (weight, bias), down = _linears(module)
+    gate = stock_class(module)._apply_gate
+    if (
+        bias is not None
+        or not module.has_gate
+        or gate.__name__ != "_default_apply_gate"
+        or "_apply_gate" in vars(module)
+    ):
+        raise LookupError(f"{type(module).__name__} gates its experts in a way of its own")
+    gate_weight, up_weight = weight.chunk(2, dim=1)
+    return MLP(Linear(gate_weight, None), Linear(up_weight, None), down, as_activation(module.act_fn))
+
+
+def _linears(module: Any) -> tuple[Linear, Linear]:
+    own = vars(module)
+    is_known = "is_transposed" in own and is_stock(module) and is_stock_function(stock_class(module)._apply_gate)
+    if (
+        not is_known
+        or own.get("has_post_expert_norm")
+        or own["config"]._experts_implementation not in _STOCK_IMPLEMENTATIONS
+    ):
+        raise LookupError(f"{type(module).__name__} is not one of transformers' plain stacks of experts")
+    linears = []
+    for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
+        weight = readable(module._parameters[name])
+        assert weight is not None
+        bias = readable(module._parameters[f"{name}_bias"]) if module.has_bias else None
+        linears.append(Linear(weight.mT if module.is_transposed else weight, bias))
+    if linears[0].weight.shape[0] != module.num_experts:
+        raise LookupError("the experts are spread over several ranks")
+    return linears[0], linears[1]

@@ -1,0 +1,80 @@
+"""Consecutive fused layers as one call, inside the model's own loop over its layers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from hf_paged.models.stand_in import StandIn
+from hf_paged.models.step import Step, current_step
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.operands import Layer, LayerStack, Rope
+
+
+class FusedLayer(NamedTuple):
+    module: nn.Module
+    call_index: int  # Of its attention, in the model's spec.
+    description: Layer
+    uses_rope: bool
+
+
+def stack_stand_ins(ops: Ops, run: Sequence[FusedLayer], is_last: bool) -> dict[nn.Module, StandIn]:
+    """`is_last` says whether the run ends with the model's last layer."""
+    stack = ops.layer_stack([layer.description for layer in run])
+    stand_ins: dict[nn.Module, StandIn] = {x.module: _Deferred(x, x is run[0]) for x in run[:-1]}
+    stand_ins[run[-1].module] = _Closing(run[-1], len(run) == 1, stack, is_last)
+    return stand_ins
+
+
+class _Deferred(StandIn):
+    """The model may give each layer another RoPE, so a layer only notes its own, and hands its input on unchanged."""
+
+    def __init__(self, layer: FusedLayer, is_first: bool) -> None:
+        super().__init__(layer.module)
+        self._is_first, self._uses_rope = is_first, layer.uses_rope
+        self._weight = layer.description.attention.output.weight
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        step: Step = current_step.get()
+        if self._is_first:
+            # A wrapper around the model's forward can turn autocast on, which no call can see beforehand.
+            is_suited = hidden_states.dtype == self._weight.dtype and not torch.is_autocast_enabled(
+                self._weight.device.type
+            )
+            step.deferred_input, step.deferred_ropes = hidden_states if is_suited else None, []
+        if step.deferred_input is None:
+            return self._module(hidden_states, *args, **kwargs)
+        if hidden_states is not step.deferred_input:
+            raise RuntimeError("the model changes the hidden states between its layers")
+        step.deferred_ropes.append(_rope(step, *kwargs["position_embeddings"]) if self._uses_rope else None)
+        step.num_calls_done += 1
+        return hidden_states
+
+
+class _Closing(_Deferred):
+    """The last layer of a run computes them all."""
+
+    def __init__(self, layer: FusedLayer, is_first: bool, stack: LayerStack, is_last: bool) -> None:
+        super().__init__(layer, is_first)
+        self._stack, self._is_last = stack, is_last
+
+    def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        hidden = super().__call__(hidden_states, *args, **kwargs)
+        step: Step = current_step.get()
+        if step.deferred_input is None:
+            return hidden
+        rows = step.wanted_rows if self._is_last else None
+        output = self._stack(hidden[0], step.cache, step.inputs.batch, step.deferred_ropes, rows)
+        if rows is None:
+            return output[None]
+        return torch.zeros_like(hidden).index_copy_(1, rows.long(), output[None])
+
+
+def _rope(step: Step, cos: Tensor, sin: Tensor) -> Rope:
+    """transformers repeats each angle for the second half of the features."""
+    if cos not in step.ropes:
+        step.ropes[cos] = Rope(
+            *(x[0, :, : x.shape[2] // 2].float().contiguous() for x in step.unrounded.get(cos, (cos, sin)))
+        )
+    return step.ropes[cos]

@@ -1,0 +1,30 @@
+"""What a model's code gets in place of one of its modules during a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class StandIn:
+    """Its attributes are the module's own."""
+
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class Kernel(StandIn):
+    """For a module with one input. A call with any other arguments, or in another dtype, goes to the module."""
+
+    def __init__(self, module: Any, kernel: Callable[[Tensor], Tensor], dtype: torch.dtype) -> None:
+        super().__init__(module)
+        self._kernel, self._dtype = kernel, dtype
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs and args[0].dtype is self._dtype:
+            return self._kernel(args[0])
+        return self._module(*args, **kwargs)

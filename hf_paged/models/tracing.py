@@ -1,0 +1,116 @@
+"""Finding out what a model needs of the cache, by watching one short forward."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+
+from hf_paged.models.attention import StepCache, read_params
+from hf_paged.models.caller import ModelCaller
+from hf_paged.models.errors import Unsupported, summary
+from hf_paged.models.spec import AttentionCall, CacheLayer, ModelSpec
+from hf_paged.models.step import Redirects, current_step
+from hf_paged.ops.operands import AttentionParams
+from hf_paged.ops.selfcheck import HeadShape
+
+_TRACING = "hf_paged_tracing"
+_NUM_TOKENS = 3
+# The attention function's tensor arguments that it honours, or that cannot change its result.
+_KNOWN_TENSORS = ("s_aux", "alibi_slopes", "scaling", "position_ids", "cache_position")
+_STOCK_ONLY = "this architecture runs on stock generate() only"
+
+
+@dataclass
+class _Trace(Redirects):
+    names: dict[Any, str]
+    spans: dict[Tensor, tuple[int, int]] = field(default_factory=dict)  # Each mask's window and chunk.
+    calls: list[AttentionCall] = field(default_factory=list)
+    layers: list[CacheLayer] = field(default_factory=list)
+    written: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Each layer's keys and values.
+    stock_slots: list[int | None] = field(default_factory=list)  # For each call, the layer of stock's cache it reads.
+    latest_slot: int | None = None
+
+
+class _TracingCache(StepCache):
+    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        current_step.get().latest_slot = layer_idx
+        return key_states, value_states
+
+
+def trace(caller: ModelCaller) -> ModelSpec:
+    """Raises `Unsupported` if the model does anything that the engine's attention cannot."""
+    redirects = caller.probe_redirects(_TRACING, caller.adapters())
+    names = {module: name for name, module in caller.modules.items()}
+    names |= {twin: names[module] for module, twin in redirects.stand_ins.items() if isinstance(twin, nn.Module)}
+    seen = _Trace(**vars(redirects), names=names)
+    positions = torch.arange(_NUM_TOKENS, device=caller.device)
+    tokens = torch.tensor([caller.probe_tokens(_NUM_TOKENS)], device=caller.device)
+    try:
+        logits = caller.call(seen, {"input_ids": tokens}, positions[None], _TracingCache(positions), None)
+    except Unsupported:
+        raise
+    except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+            raise
+        raise Unsupported(f"the model's code fails on the engine's cache ({summary(error)}); {_STOCK_ONLY}") from error
+    if not seen.calls:
+        raise Unsupported(f"the model does not call transformers' attention interface; {_STOCK_ONLY}")
+    dtype = seen.written[0][1].dtype  # Under autocast the values have it, while RoPE widens the keys.
+    return ModelSpec(tuple(seen.calls), tuple(seen.layers), dtype, logits.shape[-1], _stock_window(caller.model, seen))
+
+
+def _record_attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
+) -> tuple[Tensor, None]:
+    seen: _Trace = current_step.get()
+    if attention_mask is not None and attention_mask not in seen.spans:
+        raise Unsupported(f"{type(module).__name__} builds a mask of its own; {_STOCK_ONLY}")
+    if unknown := [name for name, x in options.items() if isinstance(x, Tensor) and name not in _KNOWN_TENSORS]:
+        raise Unsupported(f"{type(module).__name__} passes `{unknown[0]}` to attention; {_STOCK_ONLY}")
+    if any(x.dim() != 4 or (x.shape[0], x.shape[2]) != (1, _NUM_TOKENS) for x in (query, key, value)):
+        raise Unsupported(f"{type(module).__name__} attends to more than the sequence's tokens; {_STOCK_ONLY}")
+    shape = HeadShape(query.shape[1], key.shape[1], key.shape[3], value.shape[3])
+    layer = next((n for n, (k, v) in enumerate(seen.written) if k is key and v is value), len(seen.layers))
+    if writes := layer == len(seen.layers):
+        seen.layers.append(CacheLayer(shape, key.device))
+        seen.written.append((key, value))
+    span = (0, 0) if attention_mask is None else seen.spans[attention_mask]
+    params = read_params(query, options, *span)._replace(sinks=None, alibi_slopes=None)
+    seen.calls.append(AttentionCall(seen.names.get(module, ""), layer, writes, params))
+    seen.stock_slots.append(seen.latest_slot)
+    seen.latest_slot = None
+    return value.repeat_interleave(shape.num_heads // shape.num_kv_heads, dim=1).transpose(1, 2).contiguous(), None
+
+
+def _record_mask(mask_function: Any, dtype: torch.dtype, device: Any = None, local_size: int = 0, **_: Any) -> Tensor:
+    """A window may be far longer than any probe, so it is read from the rule by which stock would build the mask."""
+    edges = [2**power for power in range(21)] + [local_size * multiple for multiple in range(4)]
+    places = torch.tensor(sorted({max(0, edge + shift) for edge in edges for shift in (-1, 0, 1)}), device=device)
+    queries, keys = places[:, None], places[None, :]
+    visible = mask_function(torch.zeros_like(queries), torch.zeros_like(queries), queries, keys).cpu()
+    for span in ((0, 0), (local_size, 0), (0, local_size)):
+        firsts = torch.tensor(
+            [AttentionParams(1.0, *span).first_visible(place) for place in places.tolist()], device="cpu"
+        )
+        if torch.equal(visible, (keys <= queries).cpu() & (keys.cpu() >= firsts[:, None])):
+            mask = torch.zeros((1, 1, _NUM_TOKENS, _NUM_TOKENS), dtype=dtype, device=device)
+            current_step.get().spans[mask] = span
+            return mask
+    raise Unsupported(f"the model's mask is not causal with a plain window or chunks; {_STOCK_ONLY}")
+
+
+AttentionInterface.register(_TRACING, _record_attention)
+AttentionMaskInterface.register(_TRACING, _record_mask)
+
+
+def _stock_window(model: Any, seen: _Trace) -> int | None:
+    """Stock's cache takes its window from the config, even for a model whose masks have none."""
+    layers = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
+    short = []
+    for call, slot in zip(seen.calls, seen.stock_slots, strict=True):
+        kept = getattr(layers[slot], "sliding_window", None) if slot is not None and slot < len(layers) else None
+        if kept and not 0 < (call.params.window or call.params.chunk) <= kept:
+            short.append(kept)
+    return min(short, default=None)

@@ -1,0 +1,135 @@
+"""Choosing a model's path by measurement: a path serves only after it has matched the model's own eager forward."""
+
+from array import array
+from collections.abc import Sequence as Listing
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hf_paged.models.errors import Unsupported, summary
+from hf_paged.models.forward import PackedForward
+from hf_paged.models.fused.stack import FusedLayer
+from hf_paged.models.paged_model import PagedModel
+from hf_paged.models.stand_in import StandIn
+from hf_paged.notices import warn
+from hf_paged.ops.interface import Ops
+from hf_paged.runner.runner import Runner
+from hf_paged.runner.sizing import is_out_of_memory
+from hf_paged.scheduling.output import Chunk, SchedulerOutput
+from hf_paged.scheduling.sequence import Sequence
+
+# The probe packs two sequences, and has computed this many tokens of each after each step. So it holds two prompts side
+# by side, and then the rest of a prompt beside a decode.
+_ENDS = ((2, 4), (5, 5))
+_LENGTH = 5
+# An error is the distance between two rows of logits, as a share of the right row's spread. This much always passes.
+_TOLERANCE = {torch.bfloat16: 0.03, torch.float16: 0.004}
+_FLOAT32_TOLERANCE = 1e-3
+# Some models magnify rounding, so an error also passes within this many times what rounding alone does to the model.
+_NOISE_FACTOR = 3
+
+
+def admit(model: PagedModel, ops: Ops, block_size: int) -> None:
+    """Give the model its fastest `forward` that passes. Raises `Unsupported` if there is none."""
+    described, watched = model.describe_layers(), model.watched_modules()
+    mismatches = model.findings.mismatches
+    is_new = "fused" not in mismatches
+    if described and (mismatch := _mismatch(model, ops, block_size, described)):
+        if is_new:
+            warn(f"hf_paged runs this model's own layer code, which is slower: the fused path {mismatch}")
+        model.slow_layers[f"the fused path {mismatch}"] = [layer.call_index for layer in described]
+        described = []
+    model.fused = [layer for layer in described if layer.module not in watched]
+    if hooked := [layer.call_index for layer in described if layer.module in watched]:
+        model.slow_layers["there is a hook on it or inside it"] = hooked
+    if (hooked or not described) and (mismatch := _mismatch(model, ops, block_size, [])):
+        raise Unsupported(f"on packed tokens the model {mismatch}; this architecture runs on stock generate() only")
+    model.forward = PackedForward(model.caller, model.spec, ops, model.fused, watched, uses_kernels=not model.autocast)
+
+
+def _mismatch(model: PagedModel, ops: Ops, block_size: int, fused: Listing[FusedLayer]) -> str | None:
+    """How the path fails, if it does. It is measured once for each structure."""
+    known, path = model.findings.mismatches, "fused" if fused else "general"
+    if path not in known:
+        try:
+            with model.modes():
+                error = _excess_error(model, ops, block_size, fused)
+        except Exception as failure:
+            if is_out_of_memory(failure):
+                raise
+            known[path] = f"fails its check ({summary(failure)})"
+        else:
+            if error is None:  # Such weights show nothing about the path, and the next ones may.
+                return None
+            known[path] = f"differs from the eager forward by {error:.1%}" if error else None
+    return known[path]
+
+
+def _excess_error(model: PagedModel, ops: Ops, block_size: int, fused: Listing[FusedLayer]) -> float | None:
+    """The error if it is too large, and otherwise 0. None if the model's own logits are constant or not finite."""
+    tokens = torch.tensor(model.caller.probe_tokens(2 * _LENGTH), device=model.device).view(2, _LENGTH)
+    expected = _eager_logits(model, tokens, noise=0)
+    if not _centered(expected, expected).any(-1).all():
+        return None
+    forward = PackedForward(model.caller, model.spec, ops, fused, set(), uses_kernels=not model.autocast, is_probe=True)
+    dtype = min(model.spec.dtype, model.caller.embedding.weight.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
+    error = _error(_packed_logits(model, forward, Runner(model.cache_layout(block_size), ops), tokens), expected, dtype)
+    if error <= _TOLERANCE.get(dtype, _FLOAT32_TOLERANCE):
+        return 0
+    noise = _error(_eager_logits(model, tokens, noise=torch.finfo(dtype).eps), expected, dtype)
+    return 0 if error <= _NOISE_FACTOR * noise else error
+
+
+def _eager_logits(model: PagedModel, tokens: Tensor, noise: float) -> Tensor:
+    """Each row on its own, with no cache. `noise` moves every embedding by that share, up or down."""
+    caller, stand_ins = model.caller, {}
+    if noise:
+        stand_ins[caller.embedding] = _Shaken(caller.embedding, noise)
+    positions = torch.arange(_LENGTH, device=model.device).expand_as(tokens)
+    return caller.call(caller.probe_redirects("eager", stand_ins), {"input_ids": tokens}, positions, None, None).float()
+
+
+class _Shaken(StandIn):
+    def __init__(self, embedding: nn.Module, noise: float) -> None:
+        super().__init__(embedding)
+        self._noise = noise
+
+    def __call__(self, token_ids: Tensor) -> Tensor:
+        rows = self._module.forward(token_ids)
+        signs = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0), device="cpu").sign()
+        return (rows * (1 + self._noise * signs.to(rows.device))).to(rows.dtype)
+
+
+def _packed_logits(model: PagedModel, forward: PackedForward, runner: Runner, tokens: Tensor) -> Tensor:
+    num_blocks = -(-_LENGTH // runner.cache.layout.block_size)
+    sequences = [Sequence(array("i", row), b"") for row in tokens.tolist()]
+    logits: list[list[Tensor]] = [[], []]
+    for index, sequence in enumerate(sequences):
+        sequence.blocks.extend(range(index, 2 * num_blocks, 2))
+    model.forward = forward
+    for ends in _ENDS:
+        output: SchedulerOutput[Any] = SchedulerOutput()
+        for sequence, end in zip(sequences, ends, strict=True):
+            output.chunks.append(Chunk(None, sequence, sequence.num_computed, end, [], end - sequence.num_computed))
+            output.num_tokens += end - sequence.num_computed
+            sequence.num_computed = end
+        rows = runner.run(model, output, 2 * num_blocks, []).split([chunk.num_logits for chunk in output.chunks])
+        for own, part in zip(logits, rows, strict=True):
+            own.append(part)
+    return torch.stack([torch.cat(own) for own in logits])
+
+
+def _error(logits: Tensor, expected: Tensor, dtype: torch.dtype) -> float:
+    spread = _centered(expected, expected)
+    errors = (_centered(logits, expected) - spread).norm(dim=-1) / spread.norm(dim=-1)
+    errors = errors.nan_to_num(torch.inf)
+    # With 16 bits, rounding alone can send a token to another expert, so a few large errors mean nothing.
+    return float(errors.max() if dtype.itemsize > 2 else errors.flatten().quantile(0.6, interpolation="higher"))
+
+
+def _centered(logits: Tensor, expected: Tensor) -> Tensor:
+    """Leaves out the tokens that the model bans outright, whose huge logits would drown all others."""
+    is_live = expected.abs() < 1e4
+    live = logits.where(is_live, 0)
+    return (live - live.sum(-1, keepdim=True) / is_live.sum(-1, keepdim=True).clamp(min=1)) * is_live
