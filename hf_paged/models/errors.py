@@ -2,7 +2,7 @@
 
 
 class Unsupported(ValueError):
-    """A path cannot serve a call as stock would. The message names the cause and then, after a semicolon, the remedy."""
+    """A path cannot serve a call as stock would. The message reads "cause; remedy"."""
 
 
 def summary(error: BaseException) -> str:

@@ -29,9 +29,8 @@ def _check_module(module: Any) -> None:
     own = vars(module)
     if module.training and _is_random(module):
         raise Unsupported("dropout is live; call model.eval()")
-    if own.get("_compiled_call_impl") or "_orig_mod" in module._modules:
-        if _holds_attention(module):
-            raise Unsupported("a layer is compiled; leave out torch.compile")
+    if (own.get("_compiled_call_impl") or "_orig_mod" in module._modules) and _holds_attention(module):
+        raise Unsupported("a layer is compiled; leave out torch.compile")
     for hook in module._forward_pre_hooks.values():
         if {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
             raise Unsupported("adapter_names and aLoRA choose an adapter for each row; use set_adapter and plain LoRA")

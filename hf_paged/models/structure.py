@@ -1,4 +1,4 @@
-"""A model's structure: all that decides what its forward computes, apart from the values of its weights and its hooks."""
+"""A model's structure: all that decides what its forward computes, but for its hooks and its weights' values."""
 
 from collections.abc import Iterable
 from typing import Any

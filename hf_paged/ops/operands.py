@@ -124,7 +124,7 @@ class MLP(NamedTuple):
 
 
 class Experts(NamedTuple):
-    """A token's result is the sum over its `top_k` likeliest experts, weighted by the softmax of the router's scores."""
+    """A token's result is the sum over its `top_k` likeliest experts, weighted by the router's softmax."""
 
     router: Linear
     mlps: MLP  # Its linears have one more dimension, for the expert.

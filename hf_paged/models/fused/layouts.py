@@ -65,16 +65,14 @@ LAYER_WORDS = frozenset(
     f"{_SHAPING} nn functional residual_multiplier use_parallel_residual do_layer_norm_before "
     "crossattention ln_cross_attn".split()
 )
-ATTENTION_WORDS = frozenset(
-    f"{_SHAPING} head_dim head_size split_size num_heads num_attention_heads num_key_value_heads layer_idx update "
-    "config _attn_implementation ALL_ATTENTION_FUNCTIONS get_interface eager_attention_forward attention_dropout p "
-    "scaling sliding_window attn_logit_softcapping apply_rotary_pos_emb use_rope "
-    # GPT-2's cross-attention, which a decoder alone never runs, and its more precise eager attention.
-    "isinstance EncoderDecoderCache is_updated get cross_attention_cache self_attention_cache q_attn layers keys "
-    "values reorder_and_upcast_attn _upcast_and_reordered_attn".split()
-)
+_ATTENTION = """head_dim head_size split_size num_heads num_attention_heads num_key_value_heads layer_idx update config
+    _attn_implementation ALL_ATTENTION_FUNCTIONS get_interface eager_attention_forward attention_dropout p scaling
+    sliding_window attn_logit_softcapping apply_rotary_pos_emb use_rope"""
+# GPT-2's cross-attention, which a decoder alone never runs, and its more precise eager attention.
+_GPT2 = """isinstance EncoderDecoderCache is_updated get cross_attention_cache self_attention_cache q_attn layers keys
+    values reorder_and_upcast_attn _upcast_and_reordered_attn"""
+ATTENTION_WORDS = frozenset(f"{_SHAPING} {_ATTENTION} {_GPT2}".split())
 MLP_WORDS = frozenset(_SHAPING.split())
 EXPERTS_WORDS = frozenset(f"{_SHAPING} jitter_noise torch empty_like uniform_".split())
-ROUTER_WORDS = frozenset(
-    ["reshape", "hidden_dim", "F", "linear", "weight", "torch", "nn", "functional", "softmax", "float", "topk", "top_k", "sum", "norm_topk_prob", "to", "dtype"]
-)
+_ROUTING = "hidden_dim F linear weight torch nn functional softmax float topk top_k sum norm_topk_prob to dtype"
+ROUTER_WORDS = frozenset(f"reshape {_ROUTING}".split())
