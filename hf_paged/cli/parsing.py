@@ -1,6 +1,7 @@
-"""Finding the subcommands."""
+"""Finding the subcommands, and how they report errors and warnings."""
 
 import argparse
+import sys
 from importlib import import_module
 from pkgutil import iter_modules
 from types import ModuleType
@@ -8,6 +9,11 @@ from types import ModuleType
 
 class UserError(Exception):
     """Printed as one line, with no traceback."""
+
+
+def warn(*messages: str) -> None:
+    for message in messages:
+        print(f"hf-paged: warning: {message}", file=sys.stderr)
 
 
 def add_commands(parser: argparse.ArgumentParser, package: ModuleType) -> None:

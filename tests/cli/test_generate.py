@@ -4,42 +4,12 @@ import sys
 
 import pytest
 
-from hf_paged.cli import main
 from hf_paged.cli.commands import generate as command
 from hf_paged.engine import engine
 from tests.cli.tiny_checkpoint import tiny_tokenizer
 from tests.tiny import EOS, stock_model, stock_rows
 
 TOKENIZER = tiny_tokenizer()
-
-
-@pytest.fixture
-def generate(chat_model, tmp_path, monkeypatch, capsys):
-    """Runs the command in an empty folder, on `rows` if given. Returns what it wrote to standard output and error."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*flags, rows=None, model=chat_model, status=0):
-        if rows is not None:
-            (tmp_path / "in.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-            flags = (*flags, "--prompts", "in.jsonl")
-        capsys.readouterr()
-        assert main(["generate", "--model", model, "--max-new-tokens", "8", *flags]) == status
-        out, err = capsys.readouterr()
-        return [json.loads(line) for line in out.splitlines()], err
-
-    return run
-
-
-@pytest.fixture
-def refusal(generate):
-    def run(*flags, **arguments):
-        answers, err = generate(*flags, **arguments, status=2)
-        assert answers == []
-        assert err.startswith("hf-paged: error: ")
-        assert err.count("\n") == 1
-        return err
-
-    return run
 
 
 def stock_answers(text, shape="llama-gqa", **settings):

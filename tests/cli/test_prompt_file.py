@@ -73,3 +73,72 @@ def test_files_that_hold_no_rows(name, data, reason):
 def test_the_bundled_prompts_are_readable():
     data = (Path(__file__).parents[2] / "examples" / "prompts.jsonl").read_bytes()
     assert len(rows_of_file(data, "prompts.jsonl")) == data.count(b"\n")
+
+
+TABLES = [
+    'id,prompt\n1,"Hello, you"\n2,Why?',
+    "id,prompt\n1,Hello, you",
+    "id, prompt\n1, Hello",
+    "id,prompt",
+    ",question\n0,Why?",
+    "Prompt;Topic\nHello;none",
+    "prompt\tid\nHello, you\t1",
+    "prompt\nHello\nWhy?",
+    '"prompt"\n"Hello"',
+    "sep=;\na;b",
+    "My export\n\nid,prompt\n1,Hello",
+    'prompt,id\n"Two\nlines",1',
+]
+TABLES_BY_SHAPE = ["frage,thema\nWarum?,nichts", '1,"Hello, you"\n2,Why?', '"Hello you","a"\n"Why?","b"']
+ARRAYS = [
+    '["Hello", "Why?"]',
+    '["Hello",\n "Why?"]',
+    '["Hello",\n "Why?",',
+    "['Hello', 'Why?']",
+    '["Hello"]\n["Why?"]',
+    '[[{"role": "user", "content": "Hello"}]]',
+    '```json\n["Hello"]\n```',
+    "[]",
+]
+
+
+@pytest.mark.parametrize("text", TABLES + TABLES_BY_SHAPE + ARRAYS)
+def test_a_table_or_an_array_is_refused_without_a_telling_name(text):
+    with pytest.raises(UserError, match=("JSON array" if text in ARRAYS else "CSV") + ".*--plain-text"):
+        rows_of_file(text.encode(), "standard input")
+    rows = rows_of_file(text.encode(), "standard input", is_plain_text=True)
+    assert [row.fields["prompt"] for row in rows] == [line for line in text.split("\n") if line]
+
+
+@pytest.mark.parametrize("text", TABLES_BY_SHAPE)
+def test_a_file_that_is_named_as_text_needs_a_header_to_count_as_a_table(text):
+    assert len(rows_of_file(text.encode(), "a.txt")) == 2
+    with pytest.raises(UserError, match="CSV"):
+        rows_of_file(TABLES[0].encode(), "a.txt")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Hello, world\nGoodbye, world",
+        "Question, please\nAnswer, please",
+        "Be kind, prompt, and brief\nWhy?",
+        "red,green,blue",
+        "What is 1,000 + 2?\nWhat is 2,000 + 3?",
+        "1,000 people came. Why?\n2,500 left. Why?",
+        "1, 2, 3, and then?\n2, 4, 6, and then?",
+        "你好,世界\n再见,朋友",
+        "Sort a,b,c\nSort d,e",
+        "Fix x=1;y=2\nFix a=3;b=4",
+        "Explain ls|wc\nExplain ps|sort",
+        '"Hello," she said\n"Why?" he asked',
+        'An "open quote, then\nmore, of it',
+        "[INST] Hello [/INST]",
+        "[1, 2, 3] has which sum?\n[4, 5] has which?",
+        '["a", "b"] joined with ["c"]',
+        "[1, 2]\nWhat is their sum?",
+        "prompt",
+    ],
+)
+def test_real_prompts_are_not_taken_for_a_table_or_an_array(text):
+    assert [row.fields["prompt"] for row in rows_of_file(text.encode(), "standard input")] == text.split("\n")

@@ -14,11 +14,13 @@ from typing import Any
 
 from hf_paged.cli.flags import add_model_flags, in_flag_terms, paged_config, positive_int
 from hf_paged.cli.loading import load_model, load_tokenizer
-from hf_paged.cli.parsing import UserError
+from hf_paged.cli.parsing import UserError, warn
 from hf_paged.cli.rows.answer_file import AnswerFile, answer_fields
-from hf_paged.cli.rows.settings import add_setting_flags, flag_settings, lookalike_notes, row_settings
+from hf_paged.cli.rows.job_record import Job
+from hf_paged.cli.rows.no_effect import role_warnings, setting_warnings, tool_warnings
+from hf_paged.cli.rows.settings import add_setting_flags, flag_settings, row_settings
 from hf_paged.cli.rows.source import read_rows
-from hf_paged.cli.rows.tokenizing import prompt_token_ids
+from hf_paged.cli.rows.tokenizing import prompt_token_ids, shows_tools
 from hf_paged.cli.shards import run_sharded
 
 
@@ -28,6 +30,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--prompts",
         metavar="FILE",
         help='JSON Lines with "prompt" or "messages", or plain text with a prompt a line (default: standard input)',
+    )
+    parser.add_argument(
+        "--plain-text", action="store_true", help="take each line as a prompt, even if it looks like CSV or JSON"
     )
     parser.add_argument("--raw", action="store_true", help="do not apply the model's chat template")
     parser.add_argument("--output", metavar="FILE", help="where the answers go (default: standard output)")
@@ -42,9 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     flags = flag_settings(arguments)
-    # Further shards run this too, and must leave the files alone. One process can refuse them before the slow load.
+    # A single process checks the files before the slow load. With shards, every rank runs this function, so the files
+    # are left alone until the load has shown which rank is the first.
     work = _Work(arguments, flags) if arguments.num_shard == 1 else None
-    if work and not work.rows:
+    if work and not work.rows and not work.job.has_record:
         return _report_complete(arguments)
 
     def load(tp_size: int) -> Any:
@@ -61,21 +67,23 @@ class _Work:
     """The rows that have no answer yet, checked as far as that needs no model."""
 
     def __init__(self, arguments: argparse.Namespace, flags: dict[str, Any]) -> None:
-        self._arguments = arguments
+        self._arguments, self._flags = arguments, flags
         output = None if arguments.output in (None, "-") else Path(arguments.output)
         if arguments.resume and output is None:
             raise UserError("--resume needs the --output file that it is to finish")
-        rows = read_rows(arguments.prompt, arguments.prompts, output)
+        rows = read_rows(arguments.prompt, arguments.prompts, output, arguments.plain_text)
         settings = [row_settings(row, index, flags) for index, row in enumerate(rows)]
         self._file = AnswerFile(output, rows, arguments.overwrite, arguments.resume)
         self.rows, self._settings = rows[self._file.num_done :], settings[self._file.num_done :]
+        self.job = Job(output, flags | ({"raw": True} if arguments.raw else {}), is_resumed=self._file.num_done > 0)
 
     def answer(self, model: Any) -> int:
         from hf_paged.engine.request import BadRequest, Request
 
+        tokenizer = load_tokenizer(self._arguments.model)
+        self.job.use_model(self._arguments.model, str(model.dtype).removeprefix("torch."))
         if not self.rows:
             return _report_complete(self._arguments)
-        tokenizer = load_tokenizer(self._arguments.model)
         prompts = [prompt_token_ids(row, tokenizer, self._arguments.raw) for row in self.rows]
         requests = [Request(ids, tokenizer=tokenizer, **own) for ids, own in zip(prompts, self._settings, strict=True)]
         started = perf_counter()
@@ -85,8 +93,9 @@ class _Work:
             raise self.rows[refusal.index].error(in_flag_terms(refusal.reason)) from refusal
         except ValueError as error:
             raise UserError(in_flag_terms(error)) from error
-        for note in lookalike_notes(self.rows):
-            print(f"hf-paged: warning: {note}", file=sys.stderr)
+        warn(*setting_warnings(self.rows, self._settings, self._flags, model.generation_config))
+        warn(*tool_warnings(self.rows, lambda row: shows_tools(row, tokenizer, self._arguments.raw)))
+        warn(*role_warnings(self.rows))
         with closing(outcomes):
             num_tokens = self._write(outcomes, prompts)
         seconds = perf_counter() - started
@@ -105,7 +114,7 @@ class _Work:
         num_tokens, num_done = 0, self._file.num_done
         interval = 0.1 if sys.stderr.isatty() else 30  # A log keeps every redraw.
         with (
-            self._file.writing() as write,
+            self._file.writing(before_rows=self.job.record) as write,
             tqdm(initial=num_done, total=num_done + len(prompts), unit="row", mininterval=interval, smoothing=0) as bar,
         ):
             for row, prompt, (_, outcome) in zip(self.rows, prompts, outcomes, strict=True):

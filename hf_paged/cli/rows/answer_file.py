@@ -27,7 +27,7 @@ def answer_fields(row: Row, num_prompt_tokens: int, result: "Result") -> dict[st
 
 
 class AnswerFile:
-    """Making one checks it, and changes nothing. Without a path it is standard output."""
+    """The constructor only checks that the file may be written. With no path, answers go to standard output."""
 
     def __init__(self, path: Path | None, rows: list[Row], overwrite: bool, resume: bool) -> None:
         self.num_done = 0  # Rows that an earlier run answered.
@@ -53,8 +53,8 @@ class AnswerFile:
                 raise UserError(f"{path} exists; pass --resume to finish it or --overwrite to replace it")
 
     @contextmanager
-    def writing(self) -> Iterator[Callable[[dict[str, Any]], None]]:
-        """Gives the function that writes a row."""
+    def writing(self, before_rows: Callable[[], None] = lambda: None) -> Iterator[Callable[[dict[str, Any]], None]]:
+        """Gives the function that writes a row. `before_rows` is called once the file is locked and cut to size."""
         path = self._path
         with self._reporting(), open(path, "ab") if path else nullcontext(sys.stdout.buffer) as file:
             if path and path.is_file():
@@ -63,6 +63,7 @@ class AnswerFile:
                 raise UserError(f"{path} changed while the model was loading; is another job writing to it?")
             if path and _size(path) > self._kept_bytes:
                 file.truncate(self._kept_bytes)
+            before_rows()
 
             def write(fields: dict[str, Any]) -> None:
                 file.write(_encode(fields) + b"\n")
@@ -104,7 +105,7 @@ def _lock(file: IO[bytes], path: Path) -> None:
 
 
 def _size(path: Path) -> int:
-    """A pipe or a device has nothing to lose."""
+    """A pipe or a device counts as empty, since writing to it destroys nothing."""
     return path.stat().st_size if path.is_file() else 0
 
 
@@ -118,7 +119,7 @@ def _sequence_fields(output: "Output") -> dict[str, Any]:
 
 
 def _encode(fields: dict[str, Any]) -> bytes:
-    # Half a character in a row's own fields goes back into the escape that it came from.
+    # A row's own fields may hold a lone surrogate, which UTF-8 cannot. It is written as a JSON escape again.
     return json.dumps(fields, ensure_ascii=False).translate(_LINE_BREAKS).encode(errors="backslashreplace")
 
 

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import Any
 
 from hf_paged.cli.parsing import UserError
+from hf_paged.cli.rows.other_formats import has_table_header, has_table_shape, is_array
 from hf_paged.text_files import decode_text
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -23,6 +24,12 @@ class Row:
     place: str  # For messages: "prompts.jsonl, line 3".
     fields: dict[str, Any]
 
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        """The functions to show the model. A "tools" field of another form is the user's own, and is only copied."""
+        tools = self.fields.get("tools")
+        return tools if isinstance(tools, list) and tools and all(isinstance(each, dict) for each in tools) else None
+
     def error(self, reason: object) -> UserError:
         return UserError(f"{self.place}: {reason}")
 
@@ -31,23 +38,38 @@ def rows_of_arguments(prompts: list[str]) -> list[Row]:
     return [_checked(Row(f"prompt {number}", {"prompt": prompt})) for number, prompt in enumerate(prompts, start=1)]
 
 
-def rows_of_file(data: bytes, name: str) -> list[Row]:
+def rows_of_file(data: bytes, name: str, is_plain_text: bool = False) -> list[Row]:
+    """`is_plain_text` is the user's word that every line is a prompt, whatever it looks like."""
     suffix = PurePath(name).suffix.lower()
-    if suffix in _OTHER_SUFFIXES:
+    if suffix in _OTHER_SUFFIXES and not is_plain_text:
         raise UserError(f"{name}: {suffix} files are not read; convert it to JSON Lines or to a prompt a line")
     # Files that were joined with `cat` have a byte order mark wherever one began.
     stripped = (line.lstrip("\ufeff") for line in _LINE_END.split(_decode(data, name).removesuffix("\x1a")))
     lines = {f"{name}, line {number}": line for number, line in enumerate(stripped, start=1) if line.strip()}
     if not lines:
         raise UserError(f"{name} holds no prompts")
-    # One row is enough: broken JSON must give an error, and never be answered as if it were a prompt.
-    if (
-        suffix in _JSON_SUFFIXES
-        or _OPENS_JSON.match(next(iter(lines.values())))
-        or any(map(_IS_A_ROW.match, lines.values()))
-    ):
-        return [_checked(Row(place, _parse(line, place))) for place, line in lines.items()]
+    if not is_plain_text:
+        if _is_json_lines(list(lines.values()), suffix):
+            return [_checked(Row(place, _parse(line, place))) for place, line in lines.items()]
+        _refuse_other_formats(list(lines.values()), name, suffix)
     return [Row(place, {"prompt": line}) for place, line in lines.items()]
+
+
+def _is_json_lines(lines: list[str], suffix: str) -> bool:
+    # One line that looks like a row is enough, so that broken JSON gives an error and is not answered as a prompt.
+    return suffix in _JSON_SUFFIXES or bool(_OPENS_JSON.match(lines[0])) or any(map(_IS_A_ROW.match, lines))
+
+
+def _refuse_other_formats(lines: list[str], name: str, suffix: str) -> None:
+    otherwise = "If each line really is a prompt, pass --plain-text"
+    if is_array(lines):
+        raise UserError(f"{name} holds a JSON array; {_ROW_FORM}, as `jq -c '{{prompt: .[]}}'` does. {otherwise}")
+    # The shape alone is weaker evidence than a name that says the file is text.
+    if has_table_header(lines) or (suffix != ".txt" and has_table_shape(lines)):
+        raise UserError(
+            f"{name} looks like a CSV or TSV table, and those are not read; "
+            f"convert it to JSON Lines or to a prompt a line. {otherwise}"
+        )
 
 
 def _decode(data: bytes, name: str) -> str:
@@ -102,11 +124,14 @@ def _checked(row: Row) -> Row:
     elif not prompt.strip():
         raise row.error("the prompt is empty; fill it in or remove it")
     try:
-        json.dumps(prompt or messages, ensure_ascii=False).encode()
+        json.dumps([prompt or messages, row.tools], ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
         raise row.error(f"{error.object[error.start]!a} is only half a character; repair or remove it") from None
     return row
 
 
 def _is_message(message: Any) -> bool:
-    return isinstance(message, dict) and all(isinstance(message.get(name), str) for name in ("role", "content"))
+    if not (isinstance(message, dict) and isinstance(message.get("role"), str)):
+        return False
+    content = message.get("content")
+    return isinstance(content, str) or (content is None and bool(message.get("tool_calls")))

@@ -3,7 +3,6 @@
 import argparse
 import json
 from collections.abc import Callable
-from difflib import get_close_matches
 from math import inf
 from random import Random
 from typing import Any, NamedTuple
@@ -32,7 +31,7 @@ def _are_texts(values: list[Any]) -> bool:
 
 
 _DEFAULT_NEW_TOKENS = 256
-_SETTINGS = {
+SETTINGS = {
     "max_new_tokens": _count(1, f"the most tokens in an answer (default: {_DEFAULT_NEW_TOKENS})"),
     "stop_strings": _Setting(list, "text that is not empty", _are_texts, "end an answer after this; may be repeated"),
     "do_sample": _Setting(bool, "true or false", lambda _: True, "sample; each of the next four flags implies it"),
@@ -46,8 +45,7 @@ _SETTINGS = {
     "length_penalty": _Setting(float, "a number", lambda value: abs(value) < inf, "higher favours longer beams"),
     "num_return_sequences": _count(1, "answers for each prompt; needs sampling or beams"),
 }
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
-_OTHERS_NAMES = {"stop": "stop_strings", "n": "num_return_sequences", "max_length": "max_new_tokens"}
+SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 
 
 def add_setting_flags(parser: argparse.ArgumentParser) -> None:
@@ -60,13 +58,13 @@ def add_setting_flags(parser: argparse.ArgumentParser) -> None:
         bool: {"action": argparse.BooleanOptionalAction},
         list: {"action": "append", "metavar": "TEXT"},
     }
-    for name, setting in _SETTINGS.items():
-        group.add_argument(_flag(name), help=setting.help, **forms[setting.kind])
+    for name, setting in SETTINGS.items():
+        group.add_argument(flag_name(name), help=setting.help, **forms[setting.kind])
 
 
 def flag_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     try:
-        return {"max_new_tokens": _DEFAULT_NEW_TOKENS} | _given(vars(arguments), _flag)
+        return {"max_new_tokens": _DEFAULT_NEW_TOKENS} | _given(vars(arguments), flag_name)
     except ValueError as error:
         raise UserError(str(error)) from None
 
@@ -74,36 +72,29 @@ def flag_settings(arguments: argparse.Namespace) -> dict[str, Any]:
 def row_settings(row: Row, index: int, flags: dict[str, Any]) -> dict[str, Any]:
     """The arguments of the `Request` for the row that comes `index`th in the input."""
     settings = dict(flags)
-    if "seed" in flags:  # By place alone: equal prompts draw independently, and a resumed job draws the same.
+    if "seed" in flags:
+        # The seed depends only on the row's place, so equal prompts get different draws and a resumed job the same.
         settings["seed"] = Random(f"{flags['seed']}/{index}").getrandbits(62)
     try:
-        settings |= _given(row.fields, json.dumps)
+        own = _given(row.fields, json.dumps)
     except ValueError as error:
         raise row.error(f"{error}; correct it, or rename the field if it is not meant as a setting") from None
+    if own.get("do_sample") and settings.get("temperature") == 0:
+        del settings["temperature"]  # The flag only said "do not sample", and the row overrides that.
+    settings |= own
     if settings.get("temperature") == 0 or settings.get("do_sample") is False:
-        return {name: value for name, value in settings.items() if name not in _SAMPLING} | {"do_sample": False}
+        return {name: value for name, value in settings.items() if name not in SAMPLING} | {"do_sample": False}
     return settings
-
-
-def lookalike_notes(rows: list[Row]) -> list[str]:
-    """A row may hold any field, so a misspelt setting cannot be an error."""
-    first_uses = {name: row for row in reversed(rows) for name in row.fields if name not in _SETTINGS}
-    notes = []
-    for name, row in first_uses.items():
-        alike = get_close_matches(name.lower(), _SETTINGS, n=1, cutoff=0.8)
-        if meant := _OTHERS_NAMES.get(name, alike[0] if alike else None):
-            notes.append(f'{row.place}: "{name}" is copied to the output and has no effect; the setting is "{meant}"')
-    return notes
 
 
 def _given(values: dict[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
     given = {}
-    for name, setting in _SETTINGS.items():
+    for name, setting in SETTINGS.items():
         if values.get(name) is not None:
             given[name] = value = _as_kind(values[name], setting.kind)
             if type(value) is not setting.kind or not setting.allows(value):
                 raise ValueError(f"{spell(name)} must be {setting.rule}, not {json.dumps(values[name])[:40]}")
-    if sampling := [name for name in _SAMPLING if name in given]:
+    if sampling := [name for name in SAMPLING if name in given]:
         given.setdefault("do_sample", given.get("temperature") != 0)
         if not given["do_sample"] and given.get("temperature") != 0:
             raise ValueError(f"{spell(sampling[0])} needs sampling, but {spell('do_sample')} is turned off")
@@ -118,5 +109,5 @@ def _as_kind(value: Any, kind: type) -> Any:
     return [value] if kind is list and isinstance(value, str) else value
 
 
-def _flag(name: str) -> str:
+def flag_name(name: str) -> str:
     return f"--{name.replace('_', '-')}"

@@ -11,7 +11,7 @@ from hf_paged.cli.parsing import UserError
 from hf_paged.cli.rows.prompt_file import Row, rows_of_arguments, rows_of_file
 
 
-def read_rows(prompts: list[str], file_name: str | None, output: Path | None) -> list[Row]:
+def read_rows(prompts: list[str], file_name: str | None, output: Path | None, is_plain_text: bool = False) -> list[Row]:
     """Refuses a file that is also the output, under whatever name or redirection."""
     if prompts:
         if file_name is not None:
@@ -30,7 +30,7 @@ def read_rows(prompts: list[str], file_name: str | None, output: Path | None) ->
             data = file.read()
     except OSError as error:
         raise UserError(f"cannot read {name}: {error.strerror}") from error
-    return rows_of_file(data, name)
+    return rows_of_file(data, name, is_plain_text)
 
 
 def _is_output(file: IO[bytes], output: Path | None) -> bool:
