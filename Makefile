@@ -22,7 +22,8 @@ test-all: test test-oldest
 
 # pytest would find the newer huggingface-hub's plugin, and fail to import it from the older one.
 test-oldest: install
-	$(BIN)/pip install --quiet --upgrade --no-deps --target build/oldest -r requirements/oldest.txt
+	rm -rf build/oldest
+	$(BIN)/pip install --quiet --no-deps --target build/oldest -r requirements/oldest.txt
 	PYTHONPATH=$(CURDIR)/build/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest --ignore tests/cuda --ignore tests/ops
 
 lint: install
