@@ -80,7 +80,7 @@ def compare(
     num_rounds: int,
     on_run: Callable[[str, float | None], None],
 ) -> Comparison:
-    """The two take turns on the same weights. It replaces the model's generation config, and leaves it unpatched."""
+    """Times the engine and stock in turns. It replaces the model's generation config, and leaves it unpatched."""
     assert not config.frozen_weights  # A prefix cache that outlived a run would answer the next one's prompts.
     model.generation_config = GenerationConfig(pad_token_id=0)  # No EOS, so both make every token that is asked for.
     longest = max(len(task.prompt) for task in tasks) + max(task.num_new_tokens for task in tasks)
@@ -120,7 +120,7 @@ def compare(
 
 
 def _seconds(run: Callable[[list[Task]], list[list[int]]], tasks: list[Task]) -> float:
-    """A run ends with its tokens on the host, so a GPU has nothing left to wait for."""
+    """Times a run. No GPU synchronization is needed, because a run ends by copying its tokens to the host."""
     run([Task(task.prompt[:8], min(4, task.num_new_tokens)) for task in tasks[:8]])  # Warm-up.
     started = perf_counter()
     answers = run(tasks)

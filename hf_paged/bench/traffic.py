@@ -43,7 +43,7 @@ def poisson_arrivals(count: int, rate: float, prompt_tokens: int, new_tokens: in
 async def send_all(
     endpoint: Endpoint, arrivals: Sequence[Arrival], concurrency: int | None, timeout: float
 ) -> list[Outcome]:
-    """Each at its time; or, if `concurrency` requests are open then, as soon as one has ended."""
+    """Sends each request at its time of arrival. If `concurrency` requests are open, it waits for one to end."""
     start, clients = perf_counter(), asyncio.Semaphore(concurrency or len(arrivals))
 
     async def send(arrival: Arrival) -> tuple[float, Recording]:

@@ -23,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("hf-paged: interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # As in `| head`. Python would complain again when it flushes at exit.
+    # The reader has closed the pipe, as `head` does. Redirecting keeps Python from reporting it again at exit.
+    except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

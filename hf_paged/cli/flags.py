@@ -45,7 +45,7 @@ def paged_config(arguments: argparse.Namespace, frozen_weights: bool) -> "PagedC
 
 
 def in_flag_terms(reason: object) -> str:
-    """The engine names `PagedConfig`'s fields as its remedies."""
+    """Rewrites an engine's message, which names `PagedConfig`'s fields, to name the command's flags."""
     return re.sub("(num_blocks or )?cache_memory", "--cache-memory", str(reason))
 
 

@@ -19,7 +19,7 @@ _GPU_SHARE = 0.9  # The engine's own default.
 
 
 class LaunchPlan:
-    """Making one checks all that can be checked before the model is loaded."""
+    """The constructor checks all that can be checked before the model is loaded."""
 
     def __init__(self, flags: dict[str, Any]) -> None:
         if "model_id" not in flags:

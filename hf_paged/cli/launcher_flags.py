@@ -19,7 +19,7 @@ def _switch(text: str) -> bool:
 
 
 def _boolean(text: str) -> bool:
-    """Unlike a switch, its flag takes a value."""
+    """Parses like `_switch`. It is a separate function to mark the flags that take a value."""
     return _switch(text)
 
 
@@ -58,7 +58,7 @@ def _origins(text: str) -> list[str]:
 class Flag(NamedTuple):
     name: str
     read: Callable[[str], Any]
-    meaning: str  # Or, for one that is not honoured, why not.
+    meaning: str  # The help text or, for a flag that is not honoured, the reason.
     short: str | None = None
 
     @property
@@ -176,7 +176,8 @@ def _given(flag: Flag, arguments: argparse.Namespace, environment: Mapping[str, 
         return f"--{flag.name}", ",".join(texts) if flag.read is _origins else texts[-1]
     variable = flag.key.upper()
     text = environment.get(variable)
-    # ENV belongs to the shell. Other empty variables count as unset, but an empty key must not open the server.
+    # Shells use ENV for their own ends, so it is never read. Empty variables count as unset, except API_KEY: an empty
+    # key must not leave the server open.
     if text is None or variable == "ENV" or (not text and variable != "API_KEY"):
         return None
     return variable, text

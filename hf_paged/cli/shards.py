@@ -77,7 +77,8 @@ class _StartedRanks:
         self._meeting = mkdtemp(prefix="hf-paged-")
         size = str(self._num_shard)
         os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
-        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):  # Nothing outside the machine is to reach them.
+        # The ranks have no authentication, so they listen on loopback only.
+        for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
         shared = {"OMP_NUM_THREADS": str(torch.get_num_threads()), _MEETING: self._meeting}
         for rank in range(1, self._num_shard):
@@ -94,7 +95,7 @@ class _StartedRanks:
                     start_new_session=True,  # Ctrl-C is for rank 0, which may want to finish its requests first.
                 )
             self._ranks.append((process, link))
-        # torch would wait half an hour, deaf to Ctrl-C, for a rank that is already dead.
+        # Wait until each rank has started. torch would wait half an hour for a dead one, and ignore Ctrl-C meanwhile.
         for rank, (process, link) in enumerate(self._ranks, start=1):
             if not link.recv(1):
                 raise UserError(f"rank {rank} ended with status {process.wait()} before it joined the others")
@@ -102,7 +103,7 @@ class _StartedRanks:
         _meet(self._meeting)
 
     def _exit_with_lost_rank(self) -> None:
-        """Until the ranks have formed their group, nothing else would notice that one has ended."""
+        """Exits if a rank ends before the process group has formed, which nothing else would notice."""
         from hf_paged.distributed.tp_group import TPGroup
 
         links = [link for _, link in self._ranks]
@@ -154,7 +155,7 @@ def _exit_with_rank_zero(link: socket.socket, meeting: str) -> None:
 
 
 def _meet(folder: str) -> None:
-    """Through a file, so that no port can be taken or left open."""
+    """Forms the process group through a file, because a port might be taken or left open."""
     from torch import distributed
 
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

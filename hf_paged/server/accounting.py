@@ -9,11 +9,11 @@ from hf_paged.server.generation import Generation
 
 
 class Durations(NamedTuple):
-    """In seconds."""
+    """The parts of a request's time, in seconds."""
 
     total: float
     validation: float
-    queue: float  # Until the first token, so with the prompt's computation.
+    queue: float  # This lasts until the first token, so it includes computing the prompt.
     inference: float
     per_token: float
 

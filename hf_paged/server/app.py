@@ -20,7 +20,7 @@ from hf_paged.server.routes.posts import POSTS, Post
 from hf_paged.server.routes.status import status_routes
 from hf_paged.server.service import Service
 
-# Closing is what stops the rest of a large body from being read.
+# A 413 closes the connection, because nothing else stops the server from reading the rest of a large body.
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 413: {"connection": "close"}}
 
 

@@ -14,7 +14,7 @@ KEEP_ALIVE_SECONDS = 15.0
 _CLIENT_LEFT = 499
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
-# ASCII only: some clients split a stream's lines at U+2028 too.
+# The JSON is kept to ASCII, because some clients also split a stream's lines at U+2028.
 to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -27,7 +27,7 @@ def _native_error(error: ApiError) -> list[str]:
 
 
 class Channel:
-    """Takes one JSON reply, or one stream of server-sent events."""
+    """Sends one JSON reply, or one stream of server-sent events."""
 
     def __init__(self, send: Send) -> None:
         self.is_started = False
@@ -50,7 +50,7 @@ class Channel:
         self._error_events = error_events
 
     def event(self, data: str) -> Awaitable[None]:
-        """Waits while the client is slow. Its tokens then stay with the engine, which does not wait."""
+        """Sends an event, and waits if the client is slow. The engine goes on meanwhile, and keeps the tokens."""
         self._is_idle = False
         return self._send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": True})
 
@@ -64,10 +64,11 @@ class Channel:
             await self.close_stream(*self._error_events(error))
 
     async def keep_alive(self) -> None:
-        """Proxies drop a silent connection, and a queued request may be silent for long."""
+        """Sends a comment when a stream is silent, as it is while queued, since proxies drop silent connections."""
         while True:
             self._is_idle = True
-            await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)  # A silence that starts just after a look lasts two.
+            # A silence may begin just after a check and last for two sleeps, so each is half the limit.
+            await asyncio.sleep(KEEP_ALIVE_SECONDS / 2)
             if self._is_idle and self._error_events and not self.is_complete:
                 await self._send({"type": "http.response.body", "body": b":\n\n", "more_body": True})
 
@@ -99,13 +100,13 @@ class Exchange(Response):
         tasks = work, departure, asyncio.create_task(channel.keep_alive())
         try:
             await asyncio.wait((work, departure), return_when=asyncio.FIRST_COMPLETED)
-            if channel.is_complete:  # A finished response reads as a disconnect too.
+            if channel.is_complete:  # ASGI also reports a disconnect when the response has finished.
                 await work
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        if not channel.is_started:  # Nobody reads it, but middleware insists on a response.
+        if not channel.is_started:  # The client has gone, but middleware raises an error unless some response is sent.
             await channel.reply("{}", status=_CLIENT_LEFT)
 
     async def _answer_or_fail(self, channel: Channel) -> None:

@@ -26,7 +26,7 @@ def check_at_most(name: str, value: int, limit: int, flag: str) -> None:
 
 
 def failure(error: BaseException) -> ApiError:
-    """What a client is told of an exception. The log gets no message, since one may quote the prompt."""
+    """Turns an exception into a client's error. Its message is not logged, since it may quote the prompt."""
     if isinstance(error, ApiError):
         return error
     frames = "".join(traceback.format_tb(error.__traceback__))

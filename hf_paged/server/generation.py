@@ -14,12 +14,13 @@ from hf_paged.server.stops import StopScanner
 from hf_paged.server.transcript import Piece, Transcript
 from hf_paged.server.vocabulary import Vocabulary
 
-# Neither a backlog of tokens nor a socket with room ever suspends a task, so a stream must give way by itself.
+# While tokens are waiting and the socket has room, no `await` suspends the task. So a stream yields to the event loop
+# after this many tokens, or it would starve the others.
 _TOKENS_PER_TURN = 32
 
 
 class Generation:
-    """One prompt and its outputs. Making one checks the request, which is too slow for the event loop."""
+    """One prompt and its outputs. The constructor checks the request, which is too slow for the event loop."""
 
     def __init__(
         self, engine: Engine, request: DetailedRequest, options: Options, vocabulary: Vocabulary, first_index: int
@@ -44,11 +45,11 @@ class Generation:
         ]
         self._num_distinct = options.num_distinct
         self.ready_time = perf_counter()
-        # Beams deliver nothing until they are done, so their wait cannot be told from their work.
+        # Beam search gives no token until it ends, so its time in the queue is unknown and is counted as zero.
         self.first_token_time = self.ready_time if options.num_beams > 1 else None
 
     async def pieces(self) -> AsyncGenerator[Piece, None]:
-        """Runs it. Closing this aborts it."""
+        """Runs the request and yields its pieces. Closing the iterator aborts the request."""
         num_tokens = 0
         async with aclosing(self._tokens) as tokens:
             async for token in tokens:
@@ -64,7 +65,7 @@ class Generation:
 
 
 def run(generations: Sequence[Generation]) -> "aclosing[AsyncGenerator[Piece, None]]":
-    """The pieces of all, as they come. Leaving the context aborts whatever is unfinished."""
+    """Gives the pieces of all generations as they come. Leaving the context aborts the unfinished ones."""
     return aclosing(generations[0].pieces() if len(generations) == 1 else _interleave(generations))
 
 

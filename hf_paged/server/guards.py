@@ -14,7 +14,7 @@ def check_key(request: Request, api_key: str | None) -> None:
     if api_key is None:  # Clients send their Hub token unasked, so an open server ignores the header.
         return
     scheme, _, given = request.headers.get("authorization", "").partition(" ")
-    # Digests have one length, so the time taken does not give the key's length away either.
+    # Comparing digests, which all have one length, keeps the time taken from revealing the key's length.
     is_right = compare_digest(sha256(given.encode("latin-1")).digest(), sha256(api_key.encode()).digest())
     if not (is_right and scheme.lower() == "bearer"):
         raise ApiError(401, "unauthorized", "The API key is missing or wrong; send `Authorization: Bearer KEY`")

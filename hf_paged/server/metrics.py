@@ -46,16 +46,16 @@ class Metrics:
                 self._generated.observe(len(output.pieces))
 
     def record_failure(self, error_type: str | None) -> None:
-        """With no type, the client left."""
+        """Counts a failed request. One with no error type was abandoned by its client."""
         self._failures.labels("dropped" if error_type is None else _FAILURE_LABELS.get(error_type, "validation")).inc()
 
     def render(self) -> str:
-        """TGI's counters have no `_total`, which prometheus-client insists on, and dashboards query them by name."""
+        """Removes the `_total` that prometheus-client adds to TGI's counters, since dashboards use TGI's names."""
         text = re.sub(r"(?m)^(?:# \w+ )?\w+_created\b.*\n", "", generate_latest(self._registry).decode())
         return re.sub(r"\b(tgi_\w+)_total\b", r"\1", text)
 
     def collect(self) -> Iterator[Metric]:
-        """Read from the engine at each scrape, so its steps pay nothing."""
+        """Reads the engine's statistics when Prometheus asks, so that steps do no work for the metrics."""
         stats = self._model.engine.stats()
         max_tokens = stats.blocks_wanted * self._model.engine.config.block_size
         for name, meaning, value in (

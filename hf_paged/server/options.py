@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 @dataclass(frozen=True, kw_only=True)
 class Options:
     max_new_tokens: int | None = None  # By default, as many as there is room for.
-    length_name: str = "max_new_tokens"  # What the client calls it.
+    length_name: str = "max_new_tokens"  # The name of that limit on the client's route, for error messages.
     truncate: int | None = None
     add_special_tokens: bool = True
     num_outputs: int = 1
@@ -22,7 +22,7 @@ class Options:
 
     repetition_penalty: float = 1.0
     share_penalty: float = 0.0  # TGI's frequency penalty.
-    frequency_penalty: float = 0.0  # OpenAI's.
+    frequency_penalty: float = 0.0  # OpenAI's frequency penalty.
     presence_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     watermark: bool = False

@@ -14,7 +14,8 @@ class ServedModel:
             patch(model, PagedConfig(frozen_weights=True))
         self.engine: Engine = model.engine
         model = self.engine.model  # Without any wrapper.
-        self.engine.generate([])  # Sizes the cache, or raises now what every request would raise.
+        # An empty call sizes the cache. If the model cannot be served, it fails here and not on every request.
+        self.engine.generate([])
 
         self.name: str = config.model_id or model.name_or_path or type(model).__name__
         self.device = model.device

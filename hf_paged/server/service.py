@@ -37,7 +37,7 @@ class Service:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, *arguments)
 
     async def beside_generation(self, work: Callable[..., T], *arguments: Any) -> T:
-        """For routes that only tokenize. They take a slot, and keep no request to generate waiting for a thread."""
+        """Runs a tokenizing route's work. It takes a slot, and has its own thread so that it delays no generation."""
         with self.slots(1):
             return await asyncio.get_running_loop().run_in_executor(self._tokenizer_worker, work, *arguments)
 
@@ -63,7 +63,7 @@ class Service:
 
     @contextmanager
     def slots(self, count: int) -> Iterator[None]:
-        """Each sample, beam and prompt takes one."""
+        """Holds slots of the concurrency limit. Each sample, beam and prompt takes one."""
         limit = self.config.max_concurrent_requests
         if count > limit:
             raise invalid(f"{count} sequences are more than the server's --max-concurrent-requests of {limit}")

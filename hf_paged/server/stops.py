@@ -7,7 +7,7 @@ from hf_paged.server.vocabulary import Vocabulary
 
 
 class StopScanner:
-    """Passes one output's text on, up to its first stop string: with that string if `keeps_stop`, else without."""
+    """Passes on one output's text up to its first stop string, which is included if `keeps_stop` is set."""
 
     def __init__(self, stops: Sequence[str], keeps_stop: bool) -> None:
         self.is_found = False
@@ -43,7 +43,8 @@ class StopTest:
         self._stop_ids = {token_id for token_id, text in vocabulary.special_texts.items() if text in stops}
 
     def __call__(self, histories: list[list[int]]) -> list[bool]:
-        if self._is_beam_search:  # A candidate is not the one that had its place a step ago.
+        # Beams change places from step to step, so each is scanned afresh and no state is kept for a row.
+        if self._is_beam_search:
             found = [self._holds_stop(history) for history in histories]
         else:
             self._rows = self._rows or [(self._detokenizer(), StopScanner(self._stops, True)) for _ in histories]

@@ -35,7 +35,7 @@ class Transcript:
         return sum(piece.logprob or 0.0 for piece in self.pieces) / len(self.pieces)
 
     def push(self, token: DetailedToken) -> Sequence[Piece]:
-        """The pieces that are now final."""
+        """Takes the next token, and returns the pieces whose text can no longer change."""
         text, reason = token.text or "", token.finish_reason
         is_special = token.token_id in self._special_texts
         piece = Piece(self, token.token_id, text, token.logprob, token.top, reason)

@@ -17,7 +17,7 @@ from hf_paged.server.served_model import ServedModel
 from hf_paged.server.stops import StopTest
 from hf_paged.server.vocabulary import Vocabulary
 
-_COLDEST = 1e-10  # Dividing by less could overflow float32, and this is greedy already.
+_COLDEST = 1e-10  # The lowest temperature. It is already as good as greedy, and a lower one could overflow float32.
 _KEPT_FIELDS = ("bos_token_id", "eos_token_id", "pad_token_id", "max_length", "transformers_version")
 _NEUTRAL_FIELDS = {"min_length": 0, "min_new_tokens": 0, "length_penalty": 1.0, "early_stopping": False}
 
@@ -63,7 +63,7 @@ class Translator:
         )
 
     def _is_far_too_long(self, text: str, limit: int) -> bool:
-        """Tokenizing megabytes takes seconds, and their start is usually enough to tell."""
+        """Judges a huge prompt by its start, because tokenizing megabytes takes seconds."""
         num_characters = max(16 * limit, 4096)
         return len(text) > num_characters and len(self._vocabulary.encode(text[:num_characters], False)) > 2 * limit
 
@@ -98,7 +98,10 @@ class Translator:
         return asked
 
     def _processors(self, prompt_length: int, options: Options, matcher: LLMatcher | None) -> list[Any]:
-        """In TGI's order. The engine's own repetition penalty would come first, ahead of the watermark."""
+        """The logits processors, in TGI's order.
+
+        The engine's own repetition penalty is not used where it would run before the watermark.
+        """
         processors: list[Any] = []
         if options.watermark:
             processors.append(self._watermark)
@@ -118,6 +121,6 @@ class Translator:
 
     @lazy_property
     def _watermark(self) -> Any:
-        """One serves all requests: it reseeds itself for each row, and steps run one at a time."""
+        """All requests can share one processor, because it reseeds itself for each row and steps run one at a time."""
         model, config = self._model, self._config
         return WatermarkLogitsProcessor(model.vocab_size, model.device, config.watermark_gamma, config.watermark_delta)

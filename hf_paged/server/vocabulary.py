@@ -10,7 +10,8 @@ from transformers import PreTrainedTokenizerFast
 
 class Vocabulary:
     def __init__(self, tokenizer: Any) -> None:
-        # A call stores its truncation and padding in the tokenizer. So we take our own, and settle them now.
+        # Calling a tokenizer stores truncation and padding settings in it, which is not safe across threads. So we copy
+        # it, and make one call now to fix those settings.
         self.tokenizer = tokenizer = deepcopy(tokenizer)
         self._anchor = self.encode("a", add_special_tokens=False)
         self.special_texts: dict[int, str] = {
@@ -44,13 +45,13 @@ class Vocabulary:
             yield {"id": token_id, "text": text[start:stop], "start": byte_offsets[start], "stop": byte_offsets[stop]}
 
     def decode(self, token_ids: list[int], skip_special_tokens: bool, **_: Any) -> str:
-        """Stands in for the tokenizer's in the engine's detokenizer. transformers' wrapper triples the cost."""
+        """The engine's detokenizer calls this, which skips transformers' wrapper because that triples the cost."""
         if self._backend:
             return str(self._backend.decode(token_ids, skip_special_tokens))
         return str(self.tokenizer.decode(token_ids, skip_special_tokens, clean_up_tokenization_spaces=False))
 
     def _text_of(self, token_id: int) -> str:
-        """As it would read in the middle of a text, so with its leading space."""
+        """A token's text as it would read in the middle of a sentence, with any leading space."""
         if token_id in self.special_texts:
             return self.special_texts[token_id]
         return self.decode([*self._anchor, token_id], True).removeprefix(self.decode(self._anchor, True))

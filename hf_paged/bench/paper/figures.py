@@ -9,7 +9,7 @@ class Panel:
     title: str
     x_label: str
     y_label: str
-    series: dict[str, dict[Any, float]]  # Each one's y by x. Bars have named xs.
+    series: dict[str, dict[Any, float]]  # Each series maps x to y. In a bar chart, the x values are names.
     style: Literal["lines", "log-x", "bars", "stacked"]
     y_max: float | None = None
 

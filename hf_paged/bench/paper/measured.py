@@ -21,7 +21,7 @@ from hf_paged.bench.serving.server import SYSTEMS, Server
 from hf_paged.bench.serving.simulation import SimulatedExecutor
 from hf_paged.bench.serving.workloads import WORKLOADS
 
-# A CPU runs out of arithmetic at a batch of a dozen or two, so memory binds only in a cache this small.
+# A CPU is limited by arithmetic from a batch of a dozen or two. Only a cache this small makes memory the limit.
 _SERVER = Server("paged", kv_tokens=1280, max_length=512)
 _WORKLOAD = WORKLOADS["alpaca"]
 _SEQUENCE_TOKENS = 256

@@ -18,7 +18,7 @@ from hf_paged.ops.selection import select_ops
 from hf_paged.ops.selfcheck import HeadShape
 from hf_paged.patching.patch import patch
 
-_HEADS, _HEAD_DIM = 40, 128  # OPT-13B's.
+_HEADS, _HEAD_DIM = 40, 128  # The heads of OPT-13B.
 _MATRIX = (16384, 4096)  # Larger than the caches of a CPU or a GPU.
 
 
@@ -83,7 +83,7 @@ class Microbenchmarks:
         return select_ops("auto", {self._model.device}, shape)
 
     def _seconds(self, work: Callable[[], Any]) -> float:
-        """The median, after one call to warm up."""
+        """The median time of a call, after one call to warm up."""
         times = []
         for _ in range(1 + self._repeats):
             start = perf_counter()

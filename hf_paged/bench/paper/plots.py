@@ -7,7 +7,7 @@ from matplotlib.figure import Figure as Canvas
 
 from hf_paged.bench.paper.figures import Figure, Panel, three_digits
 
-# A system keeps its look from plot to plot. Markers and colours both differ, for those who see only one of them.
+# A system looks the same in every plot. Markers differ as well as colours, for colour-blind readers.
 _SYSTEM_STYLES = {
     "static": ("#777777", "x"),
     "orca-max": ("#D55E00", "v"),

@@ -13,7 +13,9 @@ from hf_paged.bench.serving.workloads import Workload
 Curve = dict[float, float]  # Normalized latency by request rate.
 
 LOADS = (0.1, 0.5, 0.8, 0.95, 1.25)
-_PLOTTED_LATENCY = 10  # In latencies of the quickest run. Past it a curve only shows how long the run was.
+# A plot ends at this multiple of the lowest latency. Beyond it the system is overloaded, and latency only reflects the
+# length of the run.
+_PLOTTED_LATENCY = 10
 
 
 def block_sizes(is_quick: bool) -> list[int]:
@@ -31,7 +33,10 @@ class Rig:
     _runs: dict[tuple[Server, Workload, float | None], Metrics] = field(default_factory=dict, init=False)
 
     def run(self, workload: Workload, rate: float | None = None, **settings: Any) -> Metrics:
-        """Saturated, if there is no rate. `settings` are `Server`'s. Figures share their runs."""
+        """One run, which is saturated if it has no rate.
+
+        `settings` are fields of `Server`. Results are cached, since several figures need the same runs.
+        """
         key = replace(self.server, **settings), workload, rate
         if key not in self._runs:
             self._runs[key] = replay(self.make_executor, *key, self.duration(workload), self.seed)

@@ -20,12 +20,13 @@ _DATASETS = ("sharegpt", "alpaca")
 _WIDTHS = (2, 4, 6)
 _METHODS = ("samples", "beams")
 _RATES = "req/s (and paged's multiple of it)"
-_LATENCY_BOUND = 4  # In steps of a lone token: what "the same latency" means here.
+_LATENCY_BOUND = 4  # Systems are compared at this latency, as a multiple of the time of a step with one token.
 
 
 class SimulatedFigures:
     def __init__(self, is_quick: bool, seed: int, on_run: Callable[[], Any]) -> None:
-        self._lifetimes = 8 if is_quick else 40  # A trace's length, in the times that a mean request takes alone.
+        # A trace lasts this many times as long as an average request takes alone.
+        self._lifetimes = 8 if is_quick else 40
         self._block_sizes = block_sizes(is_quick)
         self._lone_seconds: dict[str, float] = {}
         self._rigs = {model: self._make_rig(model, seed, on_run) for model in TABLE_1}
@@ -75,7 +76,7 @@ class SimulatedFigures:
                 bounded[name] = {
                     system: min(rate, rate_at_latency(rig.curve(workload, system), lone, _LATENCY_BOUND * lone))
                     for system, rate in sustained[name].items()
-                    if system != "static"  # Its latency passes the bound at loads too low to resolve.
+                    if system != "static"  # Its latency exceeds the bound at loads too low to measure.
                 }
         paper = ["Paper, sharegpt", *(published.SHAREGPT_GAIN.get(system, "") for system in SYSTEMS)]
         tables = [

@@ -24,8 +24,8 @@ class OrcaScheduler(WatchedScheduler):
         super().__init__(limits)
         self.arena = BuddyAllocator(limits.num_blocks)
         self._reservation = reservation
-        self._slab_blocks: dict[SequenceGroup, int] = {}  # Of those that wait.
-        self._slabs: dict[SequenceGroup, list[range]] = {}  # Of those that run.
+        self._slab_blocks: dict[SequenceGroup, int] = {}  # The slab size that each waiting request needs.
+        self._slabs: dict[SequenceGroup, list[range]] = {}  # The slabs that each running request holds.
         self._num_slabs = 0
         self._copies: list[int] = []
 
@@ -44,7 +44,7 @@ class OrcaScheduler(WatchedScheduler):
         self._free_slabs(group)
 
     def branch(self, group: SequenceGroup, continuations: list[tuple[int, "array[int]"]]) -> None:
-        """A parent's first child goes on in its slab. Any other copies all of it into a slab that has come free."""
+        """A parent's first child continues in the parent's slab. Every other child copies it into a free slab."""
         parents = group.sequences
         if group.width == 1:
             parents[0].tokens = continuations[0][1]

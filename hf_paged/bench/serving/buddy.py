@@ -13,7 +13,8 @@ class BuddyAllocator:
 
     def __init__(self, num_blocks: int) -> None:
         self.num_used = 0
-        self._free: list[set[int]] = [set() for _ in range(num_blocks.bit_length())]  # Starts, by log2 of the length.
+        # The starts of the free runs, indexed by log2 of their length.
+        self._free: list[set[int]] = [set() for _ in range(num_blocks.bit_length())]
         for order, starts in enumerate(self._free):
             if num_blocks >> order & 1:
                 starts.add(num_blocks >> order + 1 << order + 1)
@@ -23,7 +24,10 @@ class BuddyAllocator:
         return sum(len(starts) << extra for extra, starts in enumerate(self._free[wanted:]))
 
     def allocate(self, num_blocks: int) -> range:
-        """The lowest of the smallest free runs that hold `num_blocks`, split down to size. One must fit."""
+        """Takes the first of the smallest free runs that hold `num_blocks`, and splits it down to size.
+
+        The caller must have checked that one fits.
+        """
         wanted = (num_blocks - 1).bit_length()
         order = next(order for order in range(wanted, len(self._free)) if self._free[order])
         start = min(self._free[order])

@@ -10,7 +10,7 @@ _HOP_SECONDS = 0.6e-6
 
 
 class CostModel:
-    """A roofline for each part of the step: the slower of its arithmetic and its reads. The parts then add up."""
+    """Each part of a step takes the longer of its arithmetic and its reads, and the step takes the sum of its parts."""
 
     def __init__(self, shape: ModelShape, hardware: Hardware, block_size: int) -> None:
         devices, value_bytes, layers = hardware.num_devices, hardware.value_bytes, shape.num_layers
@@ -31,7 +31,7 @@ class CostModel:
 
     @property
     def lone_token_seconds(self) -> float:
-        """The shortest step that there is."""
+        """The time of a step with one token, which is the shortest possible."""
         return self._forward_seconds(1, 1, 1, 1)
 
     def seconds(self, output: SchedulerOutput) -> float:

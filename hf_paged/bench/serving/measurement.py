@@ -24,7 +24,10 @@ from hf_paged.scheduling.sequence import Sequence, SequenceGroup
 
 
 def random_model(config: dict[str, Any]) -> Any:
-    """Weights change no timing, since outputs have set lengths. float16 on a GPU, as in the paper."""
+    """A model with random weights, which time like real ones since output lengths are forced.
+
+    On a GPU it is float16, as in the paper.
+    """
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     with torch.random.fork_rng(), torch.device(device):
         torch.manual_seed(0)
@@ -32,7 +35,10 @@ def random_model(config: dict[str, Any]) -> Any:
 
 
 class _ScheduledBy(CoreClient):
-    """Runs its batch under the given scheduler, with a cache whose pages have all been touched."""
+    """Runs the engine with the given scheduler.
+
+    The cache is written once first, so that no step pays for page faults.
+    """
 
     def __init__(self, config: PagedConfig, scheduler: WatchedScheduler) -> None:
         super().__init__(config)
@@ -57,7 +63,7 @@ class MeasuredExecutor:
             prefix_caching=limits.prefix_caching,
             frozen_weights=True,
         )
-        # No run should pay for the first call's checks.
+        # The engine checks its kernels on first use. Doing that here keeps it out of the timed run.
         patch(model, replace(config, frozen_weights=False)).engine.generate([Request([1], max_new_tokens=1)])
         self._client = _ScheduledBy(config, scheduler)
         self._engine = Engine(model, self._client, RequestTranslator)
@@ -80,7 +86,7 @@ class MeasuredExecutor:
         try:
             (state,) = self._engine.prepare([request])
         except BadRequest as error:
-            if isinstance(error.__cause__, TooLarge):  # The scheduler can say so in this command's terms.
+            if isinstance(error.__cause__, TooLarge):  # Our scheduler raises a message that names this command's flags.
                 self._scheduler.announce(
                     SequenceGroup([Sequence(array("i", arrival.prompt), b"")], width), arrival.output_len
                 )

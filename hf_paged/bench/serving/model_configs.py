@@ -30,7 +30,7 @@ _GATED = ("llama", "mistral", "qwen2")
 
 
 def read_config(model: str) -> dict[str, Any]:
-    """Of one of `CONFIGS`, a config.json, a folder that has one, or a model on the Hub."""
+    """Reads the config of a name in `CONFIGS`, a config.json, a folder that has one, or a model on the Hub."""
     if model in CONFIGS:
         return CONFIGS[model]
     if (path := Path(model)).exists() or path.suffix == ".json":
@@ -38,7 +38,7 @@ def read_config(model: str) -> dict[str, Any]:
         if len(values) != 1 or not isinstance(values[0], dict):
             raise SetupError(f"{model} is not one JSON object; give a model's config.json")
         return values[0]
-    from transformers import AutoConfig  # Slow to import, and the paper's models do without.
+    from transformers import AutoConfig  # Imported late, because it is slow and the built-in models do not need it.
 
     try:
         return dict(AutoConfig.from_pretrained(model).to_dict())

@@ -31,7 +31,7 @@ def positive(kind: type[int] | type[float]) -> Callable[[str], float]:
 
 
 def add_run_arguments(parser: ArgumentParser, model: str, workload: str, duration: str, kv_tokens: str) -> None:
-    """`model` and `workload` are the defaults. The other two describe theirs."""
+    """`model` and `workload` are default values. `duration` and `kv_tokens` describe their defaults for the help."""
     add = parser.add_argument
     add("--model", default=model, help=f"{', '.join(CONFIGS)}, a config.json, a folder or a Hub name ({model})")
     add("--system", choices=SYSTEMS, default="paged", help="who schedules the requests and their memory (paged)")

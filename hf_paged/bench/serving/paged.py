@@ -24,6 +24,6 @@ class PagedScheduler(WatchedScheduler):
                 num_blocks += len(sequence.blocks)
                 num_computed += sequence.num_computed
         unshared, allocated = num_blocks * self.limits.block_size, self.pool.num_used * self.limits.block_size
-        # Once the step's copies are made only full blocks are shared, so every empty slot has been counted once.
+        # After the step's copies only full blocks are shared, so each empty slot belongs to exactly one sequence.
         self.usage = Usage(len(self.running), allocated - (unshared - num_computed), allocated, unshared)
         return output

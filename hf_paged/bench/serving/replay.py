@@ -11,7 +11,8 @@ from hf_paged.bench.serving.systems import make_scheduler
 from hf_paged.bench.serving.workloads import Arrival, Workload
 from hf_paged.scheduling.sequence import SequenceGroup
 
-_WARM_UP_SHARE = 0.25  # Of a saturated run. At its start all contexts are short, which flatters paging.
+# This share of a saturated run is left out. All contexts are short at its start, which would flatter paging.
+_WARM_UP_SHARE = 0.25
 
 
 class Executor(Protocol):
@@ -21,10 +22,10 @@ class Executor(Protocol):
         """Announce the request to the scheduler, and add it."""
 
     def step(self) -> tuple[float, int, list[SequenceGroup]]:
-        """The seconds that it took, how many requests got a token, and those that finished."""
+        """Runs a step. Returns its seconds, how many requests got a token, and the requests that finished."""
 
 
-ExecutorFactory = Callable[[WatchedScheduler, Workload, int], Executor]  # The last is the seed.
+ExecutorFactory = Callable[[WatchedScheduler, Workload, int], Executor]  # The integer is the seed.
 
 
 @dataclass(frozen=True)

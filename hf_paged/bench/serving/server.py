@@ -15,12 +15,12 @@ SYSTEMS = ("static", "orca-max", "orca-pow2", "orca-oracle", "paged")
 class Server:
     system: str
     kv_tokens: int  # The budget: how many tokens' keys and values the memory holds.
-    max_length: int  # Of a prompt and its output together.
+    max_length: int  # The most tokens in a prompt and its output together.
     block_size: int = 16
     preemption: Literal["recompute", "swap"] = "recompute"
 
     def limits(self, prefix_caching: bool) -> Limits:
-        """The engine's defaults for a GPU, but for the paper's swap pool, which is as large as the cache."""
+        """The engine's defaults for a GPU, except that the swap pool is as large as the cache, as in the paper."""
         num_blocks = self.kv_tokens // self.block_size
         swap_blocks = num_blocks if self.preemption == "swap" else 0
         return Limits(self.block_size, num_blocks, 4096, 256, swap_blocks, prefix_caching, num_blocks)
@@ -44,7 +44,10 @@ class WatchedScheduler(Scheduler[Any], ABC):
 
     @abstractmethod
     def announce(self, group: SequenceGroup, output_len: int) -> None:
-        """Called before `add`, with what no real scheduler knows. Raises `SetupError` if the group can never run."""
+        """Gives the true output length before `add`, which no real scheduler knows.
+
+        Raises `SetupError` if the group can never run.
+        """
 
     @property
     def is_withholding(self) -> bool:

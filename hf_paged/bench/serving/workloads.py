@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 MIN_TOKENS = 4  # Latency is divided by the output length, so one-token outputs would swamp its mean.
 CHAT_TOKENS = 1024  # The paper cuts the chatbot's history to this, and its reply too.
-_CHAT_ROUNDS = 8  # Ours: it makes most histories reach the cut, as the paper says its own do.
+_CHAT_ROUNDS = 8  # Our own choice. It makes most histories reach the cut, as the paper says its own do.
 _STRATA = 32
 # The paper's two prefixes differ by 4 examples, and an example is a sentence with its translation.
 _SENTENCE_TOKENS = (341 - 80) / 4 / 2
@@ -35,7 +35,7 @@ class Workload:
     is_chat: bool = False  # Whether a prompt starts with the earlier rounds of its conversation.
     width: int = 1
     is_beam_search: bool = False  # Or else the `width` sequences are independent samples.
-    recorded: tuple[Exchange, ...] = ()  # To draw from, in place of the means.
+    recorded: tuple[Exchange, ...] = ()  # Exchanges from a dataset. If there are any, they replace the means.
 
     def arrivals(self, rate: float | None, duration: float, max_length: int, seed: int) -> Iterator[Arrival]:
         """Poisson arrivals at `rate` a second. With no rate, an endless queue that is there from the start."""
@@ -85,7 +85,7 @@ def lengths(mean: float, rng: Random) -> Iterator[int]:
 
 
 def poisson_times(rate: float, duration: float, rng: Random) -> Iterator[float]:
-    """A Poisson process given its count, whose times are uniform. Fixing the count makes a short run's rate true."""
+    """Arrival times of a Poisson process. The count is fixed, so that even a short run has exactly its rate."""
     time = 0.0
     for remaining in range(max(1, round(rate * duration)), 0, -1):
         time += (duration - time) * (1 - rng.random() ** (1 / remaining))  # The earliest of those that remain.
@@ -93,6 +93,6 @@ def poisson_times(rate: float, duration: float, rng: Random) -> Iterator[float]:
 
 
 def _unique_tokens(index: int, num_tokens: int) -> list[int]:
-    """Ids that any vocabulary has, spelling out `index`, so that a prefix cache finds nothing by accident."""
+    """Small token ids that encode `index`, so that no two prompts share a prefix by accident."""
     digits = [2 + index // 64**place % 64 for place in range(MIN_TOKENS)]
     return (digits + [2] * num_tokens)[:num_tokens]

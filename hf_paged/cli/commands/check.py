@@ -8,7 +8,7 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none: CUDA_VISIBLE_DEVICES chooses the device."""
+    """The command has no flags. CUDA_VISIBLE_DEVICES chooses the device."""
 
 
 def run(arguments: argparse.Namespace) -> int:

@@ -112,7 +112,8 @@ class _Work:
         from tqdm import tqdm
 
         num_tokens, num_done = 0, self._file.num_done
-        interval = 0.1 if sys.stderr.isatty() else 30  # A log keeps every redraw.
+        # The bar is redrawn rarely in a log file, which keeps every redraw.
+        interval = 0.1 if sys.stderr.isatty() else 30
         with (
             self._file.writing(before_rows=self.job.record) as write,
             tqdm(initial=num_done, total=num_done + len(prompts), unit="row", mininterval=interval, smoothing=0) as bar,

@@ -66,7 +66,7 @@ def _lead(model: Any, plan: LaunchPlan, notices: list[str]) -> int:
 
 
 def _commit(plan: LaunchPlan) -> str | None:
-    """That of the model that has just been loaded, if it came from the Hub."""
+    """The commit of the model that has just been loaded, if it came from the Hub."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(plan.model_id).exists():

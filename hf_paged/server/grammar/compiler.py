@@ -30,7 +30,7 @@ class GrammarCompiler:
         self._remembered = lru_cache(_NUM_REMEMBERED)(self._matcher_or_fault)
 
     async def compile(self, grammar: str) -> LLMatcher:
-        """The matcher is shared: use copies of it."""
+        """Returns a matcher that other requests may also get, so callers must work on copies."""
         if not (self._tokenizer.is_fast and self._eos_ids):
             raise invalid("`grammar` needs a model that has an EOS token and a tokenizer.json")
         outcome = await asyncio.get_running_loop().run_in_executor(self._thread, self._remembered, grammar)

@@ -25,7 +25,8 @@ class GrammarMask:
         self._seconds_left = CPU_SECONDS
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if input_ids.shape[1] != self._length:  # A step that ran out of memory asks again.
+        # A step that ran out of memory is repeated with the same tokens, which must not be consumed twice.
+        if input_ids.shape[1] != self._length:
             self._length = input_ids.shape[1]
             self._advance(input_ids[:, -1].tolist())
         for row, mask in self._masks.items():

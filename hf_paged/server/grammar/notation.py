@@ -8,7 +8,7 @@ from pydantic_core import from_json
 from hf_paged.server.channel import to_json
 from hf_paged.server.errors import invalid
 
-# With free whitespace a model can pad until it runs out of tokens.
+# Whitespace is restricted, or a model could write it until it runs out of tokens.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
 

@@ -35,7 +35,9 @@ def _fault(tokenizer: LLTokenizer, grammar: str) -> str:
 
 
 def _main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # It ends with its input, after the server's last request.
+    # Signals are ignored, because a server that is shutting down still needs this process. It ends when its input
+    # closes.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     definition, vocab_size, eos_ids = json.loads(sys.stdin.readline())
     tokenizer = LLTokenizer(definition, vocab_size, eos_ids)

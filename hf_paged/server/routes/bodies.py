@@ -9,10 +9,10 @@ from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, Valid
 from hf_paged.server.errors import invalid
 from hf_paged.server.grammar import notation
 
-_SMALL_BYTES = 1 << 14  # Checked sooner than a thread could be woken.
+_SMALL_BYTES = 1 << 14  # A body this small is checked on the event loop, which is quicker than waking a thread.
 
 Item = TypeVar("Item")
-# Stopping at the first bad item spares a report on each of a million.
+# Validation stops at a list's first bad item, or a huge list would build an error for every item.
 Many = Annotated[list[Item], Field(fail_fast=True)]
 Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Positive = Annotated[StrictInt, Field(ge=1, lt=2**31)]
@@ -61,7 +61,8 @@ class Payload:
     async def parse(self, schema: type[Parsed]) -> Parsed:
         if self.num_bytes <= _SMALL_BYTES:
             return _parse(schema, self.data)
-        return await asyncio.to_thread(_parse, schema, self.data)  # Not behind the tokenizer: a 429 may be due.
+        # This avoids the tokenizer's threads, so that an overloaded server can still answer 429 promptly.
+        return await asyncio.to_thread(_parse, schema, self.data)
 
 
 def _parse(schema: type[Parsed], data: Any) -> Parsed:
@@ -69,7 +70,7 @@ def _parse(schema: type[Parsed], data: Any) -> Parsed:
         return schema.model_validate(data)
     except ValidationError as error:
         faults = error.errors(include_url=False, include_context=False, include_input=False)
-    # A union reports on each of its members. The one that got furthest is the one that was meant.
+    # pydantic reports an error for each member of a union. The deepest one is most likely what the client meant.
     path, fault = max(((_path(data, fault), fault) for fault in faults), key=lambda pair: len(pair[0]))
     message = fault["msg"].removeprefix("Value error, ")
     raise invalid(f"`{'.'.join(path)[:200] or 'body'}`: {message[0].lower()}{message[1:]}")

@@ -17,7 +17,7 @@ from hf_paged.server.service import Service
 from hf_paged.server.transcript import Piece
 from hf_paged.server.vocabulary import Vocabulary
 
-_MAX_ECHOED_NAME = 256  # Every chunk repeats it.
+_MAX_ECHOED_NAME = 256  # The model's name is cut to this length, because every chunk of a stream repeats it.
 _UNLIKELY = -9999.0  # What OpenAI reports for a token with no probability.
 
 
@@ -46,7 +46,8 @@ async def chat(service: Service, payload: Payload, channel: Channel) -> None:
             unanswered = choices
             if toolbox:
                 await fill(choices, replace(options, grammar=toolbox.grammar(), stop=()), toolbox)
-                # Those that want no tool are asked again without them, and answer in their own words.
+                # Choices in which the model declined to call a tool are generated again without the tools, as plain
+                # text.
                 unanswered = [_Choice(service.vocabulary, old.index, body.logprobs) for old in choices if old.declined]
                 for choice in unanswered:
                     choices[choice.index] = choice
@@ -67,7 +68,7 @@ class _Choice:
         self._may_decline = bool(toolbox and toolbox.is_optional)
         self._reader = CallReader(toolbox) if toolbox else None
         self._call: dict[str, Any] | None = None
-        self._texts: list[str] = []  # Of the content, or of the call's arguments.
+        self._texts: list[str] = []  # The parts of the content, or of the tool call's arguments.
         self._logprobs: list[dict[str, Any]] | None = [] if has_logprobs else None
         self._num_logprobs_sent = 0
         self._finish_reason: str | None = None
@@ -77,7 +78,7 @@ class _Choice:
         return self._may_decline and self._call is None
 
     def push(self, piece: Piece) -> dict[str, Any] | None:
-        """The choice for a chunk, unless there is nothing to tell yet."""
+        """Returns this choice's entry in the next chunk, or None if there is nothing to send yet."""
         self.num_tokens += 1
         self._finish_reason = FINISH_REASONS[piece.finish_reason]
         if self._logprobs is not None:

@@ -62,7 +62,7 @@ class _Choice:
         self._offset = 0
 
     def write(self, pieces: Sequence[Piece]) -> dict[str, Any]:
-        """The choice for the next pieces of its output, which may be all of them."""
+        """Builds a choice from the next pieces of its output. A reply that is not streamed passes all of them."""
         text = "".join([piece.text for piece in pieces])
         if self._owes_prompt:
             prompt = self._prompt

@@ -50,7 +50,8 @@ async def _answer(
                 async for piece in pieces:
                     if piece.finish_reason is None:
                         await channel.event(writer.event(piece))
-    # The last bytes go out after the slots are free, so a client's next request never finds its own in the way.
+    # The reply ends only after the slots are freed. Otherwise a client's next request could get a 429 because its last
+    # one still held a slot.
     if is_stream:
         await channel.close_stream(writer.event(piece))
     else:
@@ -73,7 +74,7 @@ class _Writer:
         if not (
             piece.top or piece.finish_reason or logprob is None or piece.token_id in self._vocabulary.special_texts
         ):
-            # Nearly every token comes this way, which costs a fraction of what the encoder does.
+            # Nearly every token is this simple, and formatting it directly is much quicker than the JSON encoder.
             token = f'"id":{piece.token_id},"text":{to_json(piece.text)},"logprob":{logprob},"special":false'
             return f'{{"index":{self._num_events},"token":{{{token}}},"generated_text":null,"details":null}}'
         event = {"index": self._num_events, "token": self._token(piece), "generated_text": None, "details": None}
@@ -100,7 +101,8 @@ class _Writer:
         return {
             "finish_reason": output.pieces[-1].finish_reason,
             "generated_tokens": len(output.pieces),
-            # The samples of `best_of` share a seed, and sending it again would bring back only the first.
+            # The samples of `best_of` share one seed. It is reported only for the first, the one that it would
+            # reproduce.
             "seed": None if output.index else self._generation.seed,
         }
 

@@ -94,7 +94,8 @@ class TokenizeBody(Body):
 
 class GenerateBody(Body):
     inputs: Text
-    parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))  # TGI's way.
+    # As in TGI, a request with no `parameters` at all is sampled.
+    parameters: Parameters = Field(default_factory=lambda: Parameters(do_sample=True))
 
 
 class RootBody(GenerateBody):

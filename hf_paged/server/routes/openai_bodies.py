@@ -26,7 +26,10 @@ _MAX_BIASES = 1024
 
 
 def _few_biases(biases: Any) -> Any:
-    """Counted first, or each of a huge number could get an error of its own. TGI's clients may send an empty list."""
+    """Checks the number of biases before their values, so that a huge map cannot produce an error for each entry.
+
+    TGI's clients may send an empty list for none.
+    """
     if isinstance(biases, dict) and len(biases) > _MAX_BIASES:
         raise ValueError(f"it may name at most {_MAX_BIASES} tokens")
     return {} if biases == [] else biases
@@ -116,7 +119,8 @@ class Function(Body):
     name: Annotated[Text, Field(max_length=128)]
     description: str | None = None
     parameters: dict[str, Any] | None = None
-    arguments: dict[str, Any] | str | None = None  # A past call's; or TGI's name for `parameters`.
+    # The arguments of a past call. In a definition, this is TGI's name for `parameters`.
+    arguments: dict[str, Any] | str | None = None
 
 
 class Tool(Body):
@@ -137,8 +141,8 @@ class Message(Body):
 
 class ResponseFormat(Body):
     type: Literal["text", "regex", "json", "json_object", "json_schema"]
-    value: Any = None  # TGI's place for the schema.
-    json_schema: dict[str, Any] | None = None  # OpenAI's.
+    value: Any = None  # Where TGI's clients put the schema.
+    json_schema: dict[str, Any] | None = None  # Where OpenAI's clients put it.
 
     def in_notation(self) -> str | None:
         if self.type == "text":

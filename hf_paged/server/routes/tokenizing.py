@@ -25,5 +25,5 @@ async def chat_tokenize(service: Service, payload: Payload, channel: Channel) ->
 
 
 def _listed(vocabulary: Vocabulary, text: str, add_special_tokens: bool) -> str:
-    """Encoded token by token, since one call for a long list would keep the GIL from the event loop."""
+    """Encodes each token separately, because one long call would hold the GIL and stall the event loop."""
     return f"[{','.join(to_json(span) for span in vocabulary.spans(text, add_special_tokens))}]"

@@ -58,7 +58,7 @@ class Toolbox:
 
 
 class CallReader:
-    """Takes the text of one call apart as it comes."""
+    """Splits the text of one tool call into its name and its arguments, while it is generated."""
 
     def __init__(self, toolbox: Toolbox) -> None:
         self.name: str | None = None  # Known once the arguments begin.
@@ -66,7 +66,7 @@ class CallReader:
         self._text = self._unread = ""
 
     def push(self, text: str, is_whole: bool, is_last: bool) -> str:
-        """More of the arguments."""
+        """Takes more of the call's text, and returns the part of the arguments that can now be sent."""
         self._unread += text
         self._text += text
         if self.name is None:
@@ -74,7 +74,7 @@ class CallReader:
             if opening is None:
                 return ""
             self.name, self._unread = self._names[opening], self._unread.removeprefix(opening)
-        # The last brace may be the one that closes the call.
+        # A final brace is held back, because it may close the whole call and not belong to the arguments.
         arguments = (
             self._unread if is_last and not (is_whole or _is_json(self._text)) else self._unread.removesuffix("}")
         )
@@ -99,7 +99,7 @@ def _schema(function: Function) -> dict[str, Any]:
     schema = function.parameters or function.arguments
     if not isinstance(schema, dict):
         schema = {"properties": {}}
-    # Left open, as JSON Schema has it, a model could invent arguments that the function does not take.
+    # JSON Schema allows undeclared properties by default, which would let a model invent arguments.
     closed = {"additionalProperties": False} if "properties" in schema else {}
     return {"type": "object", **closed, **schema}
 

@@ -14,7 +14,7 @@ from hf_paged.cli.loading import load_model, load_tokenizer
 from hf_paged.cli.parsing import UserError
 
 _SECONDS = 30.0
-_KV_TOKENS = 15_700  # OPT-13B's in the paper.
+_KV_TOKENS = 15_700  # The cache that OPT-13B has in the paper.
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -66,7 +66,7 @@ def _make_figures(kind: str, arguments: Namespace) -> None:
 
 
 def _figure_set(kind: str) -> Any:
-    """A simulation does without torch."""
+    """Imports only the kind of figures that is asked for, because a simulation does not need torch."""
     if kind == "simulated":
         from hf_paged.bench.paper.simulated import SimulatedFigures
 
