@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 import hf_paged
 from tests.tiny import assert_matches_stock, model_pair, random_prompts, stock_model, token_ids
@@ -22,6 +23,8 @@ PROMPTS = random_prompts(9, 20)
 
 def load(family):
     """The files also name transformers' own classes, as 5.27.1 had them, so each version's fields are filled in."""
+    if family != "opt" and Version(transformers.__version__) < Version("5.27"):
+        pytest.skip("an older transformers cannot unpickle the kernel hooks that 5.27.1 put into this model")
     model = torch.load(FOLDER / f"{family}.pt", weights_only=False)
     for field, default in vars(transformers.GenerationConfig()).items():
         vars(model.generation_config).setdefault(field, default)
