@@ -14,7 +14,6 @@ from typing import Any
 from zlib import crc32
 
 import torch
-from torch import Tensor
 
 from hf_paged.config import PagedConfig
 from hf_paged.distributed import messages
@@ -25,7 +24,7 @@ from hf_paged.distributed.tp_group import TPGroup
 from hf_paged.engine.core_client import CoreClient
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot, Snapshots
-from hf_paged.models.model_input import ModelInput
+from hf_paged.models.model_input import ModelInput, ModelOutput
 from hf_paged.models.paged_model import PagedModel
 from hf_paged.models.spec import CacheLayout
 from hf_paged.ops.interface import Ops
@@ -70,7 +69,7 @@ class _RankRunner(Runner):
         self.id = runner_id
         self._announcer = announcer
 
-    def execute(self, model: PagedModel, step: ModelInput) -> Tensor:
+    def execute(self, model: PagedModel, step: ModelInput) -> ModelOutput:
         tp_group = self._announcer.tp_group
         with tp_group.together(), tp_group.stepping():
             if tp_group.rank == 0:

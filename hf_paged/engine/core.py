@@ -1,14 +1,18 @@
 """The running batch, and its step."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from hf_paged.decoding.choice import Candidates, TokenQuery, choose
-from hf_paged.engine.request_state import RequestState
+from hf_paged.decoding.strategy import Continuation
+from hf_paged.engine.extras import live_rows
+from hf_paged.engine.request_state import RequestState, TooLarge
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.runner.sizing import grown_size, is_out_of_memory, shrunk_limits
-from hf_paged.scheduling.output import SchedulerOutput
+from hf_paged.scheduling.output import Chunk, SchedulerOutput
 from hf_paged.scheduling.scheduler import Scheduler
 from hf_paged.scheduling.sequence import Status
 
@@ -96,10 +100,13 @@ class EngineCore:
     def _run(self, output: SchedulerOutput[RequestState]) -> tuple[Tensor, Choosing]:
         assert self.snapshot
         for request in output.rejected:
-            error = torch.OutOfMemoryError("memory ran out, and what is left cannot hold this request even alone")
-            self._retire(request, error)
+            self._retire(request, self._too_large(request))
         num_blocks = grown_size(self.runner.cache, self.scheduler.pool, self.max_blocks)
-        logits = self.runner.run(self.snapshot.model, output, num_blocks, _embeddings(output))
+        wants_hidden = any(request.hidden_states for request in self.scheduler.running)
+        logits, layers = self.runner.run(self.snapshot.model, output, num_blocks, _embeddings(output), wants_hidden)
+        for chunk, row in _first_rows(output) if layers else ():
+            if chunk.group.hidden_states:
+                chunk.group.hidden_states.record(chunk, row, layers, chunk.group.strategy)
         self.scheduler.counters.steps += 1
         self.scheduler.counters.computed_tokens += output.num_tokens
         if output.chunks and any(request.scores_prompt for request in self.scheduler.running):
@@ -133,38 +140,61 @@ class EngineCore:
         """Give each request its tokens. Returns those for which the step has already computed the next logits."""
         guessed = []
         for (request, row), own_picks in zip(choosing, picks, strict=True):
-            if request.is_done:
-                continue
-            self._recording, strategy = request, request.strategy
-            try:
-                continuations = strategy.advance(own_picks)
-            except Exception as error:
-                request.finish(error)
-                continuations = []
-            if continuations:
-                self.scheduler.branch(request, continuations)
-                sequence = request.sequences[0]
-                if request.snapshot.model.restart_length and self._restarts(request):
-                    request.draft = []
-                elif request.draft and request.draft.pop(0) == sequence.tokens[-1]:
-                    sequence.num_computed += 1
+            if not request.is_done:
+                self._recording = request
+                if not (continuations := self._advance(request, own_picks)):
+                    self._retire(request)
+                elif self._continue(request, continuations):
                     guessed.append((request, row + 1))
-                elif request.lookup:
-                    room = strategy.params.max_new_tokens - strategy.num_steps - 1
-                    request.draft = request.lookup.draft(sequence.tokens, room)
-                request.report_step()
-            else:
-                self._retire(request)
-            self._recording = None
+                self._recording = None
         return guessed
 
-    def _restarts(self, request: RequestState) -> bool:
-        crossing = [x for x in request.sequences if len(x.tokens) == request.snapshot.model.restart_length]
-        if crossing:
+    def _advance(self, request: RequestState, picks: list[Candidates]) -> list[Continuation]:
+        strategy, keys = request.strategy, request.final_keys
+        rows = zip(live_rows(strategy), strategy.sources, strict=True) if keys else ()
+        sequences = {row: request.sequences[source] for row, source in rows}
+        try:
+            continuations = strategy.advance(picks)
+            if keys:
+                keys.read_ended(self.runner.cache, sequences, strategy, goes_on=bool(continuations))
+            if (most := request.snapshot.model.max_positions) and any(len(x) > most for _, x in continuations):
+                raise ValueError(
+                    f"the text has reached the model's {most} positions without an end; lower max_new_tokens"
+                )
+        except Exception as error:
+            request.finish(error)
+            return []
+        return continuations
+
+    def _continue(self, request: RequestState, continuations: list[Continuation]) -> bool:
+        """Returns whether the new token is the one that was guessed."""
+        self.scheduler.branch(request, continuations)
+        model, sequence = request.snapshot.model, request.sequences[0]
+        was_guessed = bool(request.draft) and request.draft.pop(0) == sequence.tokens[-1]
+        if model.restart_length and (
+            crossing := [x for x in request.sequences if len(x.tokens) == model.restart_length]
+        ):
             self.scheduler.restart(request)
-        for sequence in crossing:
-            request.begin_prefill(sequence)
-        return bool(crossing)
+            request.draft, was_guessed = [], False
+            for sequence in crossing:
+                request.begin_prefill(sequence)
+        elif was_guessed:
+            sequence.num_computed += 1
+        elif request.lookup:
+            room = request.strategy.params.max_new_tokens - request.strategy.num_steps - 1
+            if model.max_positions:
+                room = min(room, model.max_positions - len(sequence.tokens))
+            request.draft = request.lookup.draft(sequence.tokens, room)
+        request.report_step()
+        return was_guessed
+
+    def _too_large(self, request: RequestState) -> Exception:
+        if self.has_shrunk:
+            return torch.OutOfMemoryError("memory ran out, and what is left cannot hold this request even alone")
+        return TooLarge(
+            f"after {request.num_steps} new tokens without an end, the request has outgrown the cache's "
+            f"{self.scheduler.limits.num_blocks} blocks. Ask for fewer tokens, or raise num_blocks or cache_memory"
+        )
 
     def _retire(self, request: RequestState, error: BaseException | None = None) -> None:
         self.scheduler.remove(request)
@@ -183,14 +213,21 @@ class EngineCore:
             request.finish(error)
 
 
+def _first_rows(output: SchedulerOutput[RequestState]) -> Iterator[tuple[Chunk, int]]:
+    """Each chunk, with the place of its first token among the step's."""
+    row = 0
+    for chunk in output.chunks:
+        yield chunk, row
+        row += chunk.end - chunk.start + len(chunk.draft)
+
+
 def _embeddings(output: SchedulerOutput[RequestState]) -> list[tuple[int, Tensor]]:
-    runs, row = [], 0
-    for request, sequence, start, end, draft, _ in output.chunks:
+    runs = []
+    for (request, sequence, start, end, _, _), row in _first_rows(output):
         if request.has_embeddings:
             given = request.strategy.prompts[sequence.prompt_index].embeddings
             if given is not None and start < len(given):
                 runs.append((row, given[start:end]))
-        row += end - start + len(draft)
     return runs
 
 

@@ -182,6 +182,12 @@ class Engine:
         """Run steps until the condition holds, which these submitted requests must bring about."""
         self._client.wait(is_satisfied, states)
 
+    def wait_for(self, state: RequestState) -> None:
+        """Run steps until this submitted request is done, and raise its error if it has one."""
+        self.wait(lambda: state.is_done, [state])
+        if state.error:
+            raise state.error
+
     def refresh(self, state: RequestState) -> None:
         self._client.refresh(state)
 

@@ -43,6 +43,7 @@ class Details:
 
     top_n: int = 0  # How many of the likeliest tokens to report at each step. Not for beams.
     prompt_logprobs: bool = False
+    must_fit: bool = False  # Refuse it at once unless the cache could hold it at its full length.
     # Given each row's new tokens, or each beam candidate's, says which end there. It runs inside the step.
     stop: Callable[[list[list[int]]], list[bool]] | None = None
 

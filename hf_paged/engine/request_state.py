@@ -5,7 +5,10 @@ from os import urandom
 
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.strategy import DecodingStrategy
+from hf_paged.engine.extras import FinalKeys, HiddenStates
 from hf_paged.engine.snapshot import ModelSnapshot
+from hf_paged.runner.admission import admit_unfused
+from hf_paged.runner.kv_cache import KeysAndValues
 from hf_paged.scheduling.output import blocks_in_window, blocks_needed
 from hf_paged.scheduling.sequence import Sequence, SequenceGroup, Status
 
@@ -19,32 +22,40 @@ class TooLarge(ValueError):
 class RequestState(SequenceGroup):
     """Making one checks the request. The thread that holds the step lock writes it, and any other may read it."""
 
-    def __init__(self, snapshot: ModelSnapshot, strategy: DecodingStrategy, lookup: PromptLookup | None = None) -> None:
-        prompts, limits, max_new_tokens = strategy.prompts, snapshot.limits, strategy.params.max_new_tokens
+    def __init__(
+        self,
+        snapshot: ModelSnapshot,
+        strategy: DecodingStrategy,
+        lookup: PromptLookup | None = None,
+        must_fit: bool = False,
+    ) -> None:
+        prompts, limits, params = strategy.prompts, snapshot.limits, strategy.params
+        model, max_new_tokens = snapshot.model, params.max_new_tokens
+        # Programs allow any number of tokens and count on an EOS. So unless it `must_fit` at its full length, a
+        # request is refused only for what it is certain to need.
+        may_stop = (params.eos_ids or params.stop) and not must_fit
+        num_certain = min(max_new_tokens, params.min_new_tokens + 1) if may_stop else max_new_tokens
         sequences = []
         for index, prompt in enumerate(prompts):
-            snapshot.model.check_prompt(prompt.token_ids, prompt.embeddings, max_new_tokens)
+            model.check_prompt(prompt.token_ids, prompt.embeddings, max_new_tokens, num_certain)
             # Embeddings' tokens only hold places, and say nothing of what the blocks contain.
             shares_blocks = limits.prefix_caching and prompt.embeddings is None
             sequences.append(Sequence(prompt.tokens, snapshot.namespace if shares_blocks else urandom(16), index))
         super().__init__(sequences, len(strategy.sources))
-        self.max_blocks = sum(
-            blocks_needed(len(prompt), max_new_tokens, strategy.rows_per_prompt, limits.block_size)
-            for prompt in prompts
-        )
-        if limits.window:
-            self.max_blocks = min(self.max_blocks, self.width * blocks_in_window(limits.window, limits.block_size))
-        if self.max_blocks > limits.num_blocks:
+        self.snapshot = snapshot
+        self.strategy = strategy
+        if (needed := self.blocks_for(num_certain)) > limits.num_blocks:
             raise TooLarge(
-                f"{sum(map(len, prompts))} prompt tokens and {max_new_tokens} new ones for each of "
-                f"{self.width} sequence(s) need {self.max_blocks} blocks of {limits.block_size} tokens, but "
+                f"{sum(map(len, prompts))} prompt tokens and {num_certain} new ones for each of "
+                f"{self.width} sequence(s) need {needed} blocks of {limits.block_size} tokens, but "
                 f"the cache has {limits.num_blocks}. Ask for fewer tokens, or raise num_blocks or cache_memory"
             )
-        self.snapshot = snapshot
+        self.max_blocks = self.blocks_for(max(num_certain, min(max_new_tokens, model.context_length or 1 << 15)))
         for sequence in sequences:
             self.begin_prefill(sequence)
-        self.strategy = strategy
-        self.lookup = lookup
+        self.lookup = None if limits.has_states else lookup  # A wrong guess could not be taken out of a state.
+        self.hidden_states: HiddenStates | None = None
+        self.final_keys: FinalKeys | None = None
         self.has_embeddings = any(prompt.embeddings is not None for prompt in prompts)
         self.scores_prompt = strategy.params.prompt_logprobs
         self.prompt_logprobs: list[float] = []
@@ -55,6 +66,25 @@ class RequestState(SequenceGroup):
     @property
     def is_done(self) -> bool:
         return self.status in _DONE
+
+    def blocks_for(self, num_new_tokens: int) -> int:
+        """The most that it holds at once on the way to that many tokens."""
+        limits, strategy = self.snapshot.limits, self.strategy
+        rows, size = strategy.rows_per_prompt, limits.block_size
+        whole = sum(blocks_needed(len(prompt), num_new_tokens, rows, size) for prompt in strategy.prompts)
+        return min(whole, self.width * blocks_in_window(limits.window, size)) if limits.window else whole
+
+    def keep_hidden_states(self) -> None:
+        admit_unfused(self.snapshot.model, self.snapshot.limits.block_size)
+        self.hidden_states, self.lookup = HiddenStates(), None
+        for sequence in self.sequences:  # Tokens that were found in the cache would have none.
+            sequence.extend_namespace(urandom(16))
+
+    def start_from(self, pasts: list[KeysAndValues]) -> None:
+        """Take each prompt's first keys and values from the caller. They need not be what its tokens would give."""
+        for sequence, past in zip(self.sequences, pasts, strict=True):
+            sequence.past, sequence.past_len = past, len(past[0][0])
+            sequence.extend_namespace(urandom(16))
 
     def begin_prefill(self, sequence: Sequence) -> None:
         """Some kinds of RoPE make a token's keys depend on the length of the prompt, so only like prompts may share."""

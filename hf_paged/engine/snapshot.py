@@ -43,7 +43,7 @@ class Snapshots:
     def take(self, module: Any, in_use: tuple[Runner, Limits] | None = None) -> ModelSnapshot:
         """Raises `Unsupported` if the engine cannot serve the model. A pool that is `in_use` keeps its limits."""
         with self._lock:
-            model, config = PagedModel(module, self._findings), self.config
+            model, config = PagedModel(module, self._findings, self.config.frozen_weights), self.config
             layout = model.cache_layout(config.block_size)
             runner = self.runner
             if runner is None or runner.cache.layout != layout:

@@ -12,6 +12,7 @@ from hf_paged.ops.operands import AttentionParams
 
 # transformers builds no mask for a name that has no mask function. `tracing` has read the masks' windows beforehand.
 PAGED = "hf_paged"
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 def paged_attention(
@@ -19,9 +20,9 @@ def paged_attention(
 ) -> tuple[Tensor, None]:
     """Takes `[1, heads, tokens, features]`, and returns `[1, tokens, heads, features]`, as transformers' own do."""
     step: Step = current_step.get()
-    if attention_mask is not None or step.num_calls_done == len(step.calls):
+    if attention_mask is not None or step.num_calls_done == len(step.spec.calls):
         raise RuntimeError("a hook or wrapper has changed the mask, or calls attention again; unpatch the model")
-    call = step.calls[step.num_calls_done]
+    call = step.spec.calls[step.num_calls_done]
     step.num_calls_done += 1
     blocks = step.cache.layers[call.cache_layer]
     batch, queries = step.batch_on(blocks.device), _by_token(query, blocks)
@@ -56,7 +57,8 @@ def _by_token(heads: Tensor, blocks: Tensor) -> Tensor:
 class StepCache(Cache):
     """What the model gets as its cache. It stores nothing, since the attention function writes the blocks.
 
-    It has no layers, so a model that keeps anything else in its cache fails on it, and is not admitted.
+    It has no layers, so a model that keeps anything else in its cache, outside of a mixer,
+    fails on it, and is not admitted.
     """
 
     def __init__(self, positions: Tensor) -> None:

@@ -1,6 +1,7 @@
 """Calling a model's own `forward` with parts of it redirected."""
 
 from collections import OrderedDict
+from dataclasses import replace
 from functools import cache
 from inspect import signature
 from itertools import chain
@@ -13,13 +14,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from hf_paged.models.adapters import attention_adapter
-from hf_paged.models.attention import with_attention
+from hf_paged.models.attention import CACHE_ARGUMENTS, with_attention
 from hf_paged.models.errors import Unsupported
 from hf_paged.models.inspection import is_stock
+from hf_paged.models.mixers import find_mixers
 from hf_paged.models.mixins import Redirected, redirect, stock_class
+from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Redirects, current_step
-
-_CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 class ModelCaller:
@@ -27,8 +28,9 @@ class ModelCaller:
         self.model = model
         self.modules = modules
         self.embedding = model.get_input_embeddings()
+        self.mixers = find_mixers(list(modules.values()))
         self.device = _execution_device(self.embedding)
-        self._cache_argument, self._keeps_rows = _arguments_of(stock_class(model))
+        self.cache_argument, self.keeps_rows = _arguments_of(stock_class(model))
         # A config can ask for these by default, and a step has no use for them.
         asked = [name for name in ("output_attentions", "output_hidden_states") if getattr(model.config, name, None)]
         self._options = dict.fromkeys(asked, False)
@@ -36,21 +38,22 @@ class ModelCaller:
             redirect(module)
 
     def call(
-        self, redirects: Redirects, tokens: dict[str, Any], positions: Tensor, cache: Any, rows: Tensor | None
-    ) -> Tensor:
-        """The logits, `[batch, rows, vocabulary]`. Without `rows`, those of every token."""
+        self, redirects: Redirects, arguments: dict[str, Any], positions: Tensor, cache: Any, rows: Tensor | None
+    ) -> tuple[Tensor, Any]:
+        """The `[batch, rows, vocabulary]` logits, of every token if `rows` is None, and the model's whole output."""
         options = self._options | {"position_ids": positions, "use_cache": cache is not None, "return_dict": True}
         if cache is not None:
-            options[self._cache_argument] = cache
-        if rows is not None and self._keeps_rows:
+            options[self.cache_argument] = cache
+        if rows is not None and self.keeps_rows:
             options["logits_to_keep"] = rows
         model = redirects.stand_ins.get(self.model, self.model)
         token = current_step.set(redirects)
         try:
-            logits = stock_class(model).__call__(model, **options | tokens).logits
+            output = stock_class(model).__call__(model, **options | arguments)
         finally:
             current_step.reset(token)
-        return logits if rows is None or logits.shape[1] == len(rows) else logits[:, rows]
+        logits = output.logits
+        return logits if rows is None or logits.shape[1] == len(rows) else logits[:, rows], output
 
     def adapters(self) -> dict[Any, Any]:
         """Stand-ins for the attention modules that do not call transformers' attention interface."""
@@ -63,8 +66,6 @@ class ModelCaller:
                 if id(config) not in twins:
                     twins[id(config)] = with_attention(config, attention)
                 configs[module] = twins[id(config)]
-                if isinstance(twin := stand_ins.get(module), nn.Module):
-                    configs[twin] = configs[module]
         for module in reversed(self.modules.values()):  # Children first, since lists can nest.
             if type(module) is nn.ModuleList and any(child in stand_ins for child in module):
                 stand_ins[module] = [stand_ins.get(child, child) for child in module]
@@ -85,7 +86,12 @@ class ModelCaller:
                 or not is_stock(module)
             ):
                 quiet[module] = _quiet_copy(module, quiet)
-        return self.redirects(attention, quiet | stand_ins, is_probe=True)
+        for module, stand_in in stand_ins.items():
+            if isinstance(stand_in, StandIn) and stand_in._module is module:
+                stand_in._module = quiet.get(module, module)
+        redirects = self.redirects(attention, quiet | stand_ins, is_probe=True)
+        configs = {twin: redirects.configs[module] for module, twin in quiet.items() if module in redirects.configs}
+        return replace(redirects, configs={**redirects.configs, **configs})
 
     def probe_tokens(self, count: int) -> list[int]:
         """Special tokens lie at the two ends of a vocabulary, so these come from between them."""
@@ -114,7 +120,7 @@ def _arguments_of(cls: type) -> tuple[str, bool]:
             names += parameters
             if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
                 break
-    return next((name for name in names if name in _CACHE_ARGUMENTS), "past_key_values"), "logits_to_keep" in names
+    return next((name for name in names if name in CACHE_ARGUMENTS), "past_key_values"), "logits_to_keep" in names
 
 
 def _execution_device(module: nn.Module) -> torch.device:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,18 +10,20 @@ from torch import Tensor, nn
 
 from hf_paged.models.attention import PAGED, StepCache
 from hf_paged.models.caller import ModelCaller
+from hf_paged.models.delta_rule import GatedDeltaRule
 from hf_paged.models.experts import GroupedExperts
 from hf_paged.models.fused.describe import describe_mlp
-from hf_paged.models.fused.stack import FusedLayer, stack_stand_ins
+from hf_paged.models.fused.stack import DeferredLayer, FusedLayer, stack_stand_ins
 from hf_paged.models.inspection import has_global_hooks, hook_ids, is_stock
-from hf_paged.models.model_input import ModelInput
+from hf_paged.models.mixers import Mixer
+from hf_paged.models.model_input import ModelInput, ModelOutput
 from hf_paged.models.parts import as_linear, as_norm
 from hf_paged.models.rope import Rotary, is_rotary, length_scaling
 from hf_paged.models.spec import ModelSpec
 from hf_paged.models.stand_in import Kernel
 from hf_paged.models.step import Step
 from hf_paged.ops.interface import Ops
-from hf_paged.ops.operands import KVBlocks, Linear
+from hf_paged.ops.operands import KVBlocks
 
 
 class PackedForward:
@@ -34,63 +35,68 @@ class PackedForward:
         *, uses_kernels: bool, is_probe: bool = False,
     ) -> None:  # fmt: skip
         self._caller, self._spec, self._ops = caller, spec, ops
-        stand_ins = caller.adapters()
-        for _, members in groupby(enumerate(fused), key=lambda pair: pair[1].call_index - pair[0]):
-            run = [layer for _, layer in members]
-            stand_ins |= stack_stand_ins(ops, run, is_last=run[-1].call_index == len(spec.calls) - 1)
+        self._watched, self._uses_kernels, self._has_fused = watched, uses_kernels, bool(fused)
         self._head = caller.model.get_output_embeddings()
-        self._dtype = caller.embedding.weight.dtype
-        # Whether nothing but stock code and our kernels runs outside the layers.
-        self.is_unobserved = True
-        self._visit(caller.model, stand_ins, watched, uses_kernels, bool(fused))
+        stand_ins = self._stand_ins = caller.adapters()
+        for run in _consecutive(fused):
+            stand_ins |= stack_stand_ins(ops, run)
+        self.is_unobserved = True  # Whether nothing but stock code and our kernels runs outside the layers.
+        self._visit(caller.model, is_in_layer=False)
         self._owns_logits = self.is_unobserved and self._head in stand_ins
         self._redirects = caller.probe_redirects(PAGED, stand_ins) if is_probe else caller.redirects(PAGED, stand_ins)
-        self._is_spread = {layer.device for layer in spec.layers} != {caller.device}
+        self._is_spread = {layer.device for layer in spec.layers + spec.states} != {caller.device}
 
-    def __call__(self, cache: KVBlocks, inputs: ModelInput) -> Tensor:
-        """Float32 `[inputs.num_logits, vocabulary]`, which the caller may overwrite."""
+    def __call__(self, cache: KVBlocks, states: list[Tensor], inputs: ModelInput) -> ModelOutput:
         rows = None
         if inputs.num_logits < inputs.num_tokens:  # Not every model takes an empty list of rows.
             rows = inputs.logit_rows if inputs.num_logits else inputs.logit_rows.new_zeros(1)
         step = Step(
-            **vars(self._redirects), ops=self._ops, cache=cache, inputs=inputs, calls=self._spec.calls,
+            **vars(self._redirects), ops=self._ops, cache=cache, states=states, inputs=inputs, spec=self._spec,
             wanted_rows=rows if self.is_unobserved else None,
         )  # fmt: skip
         positions = inputs.positions.long()
         if rows is not None:  # Only an index on the host suits a head that lies on another device.
             rows = rows.long().cpu() if self._is_spread else rows.long()
-        logits = self._caller.call(step, self._tokens(inputs), positions[None], StepCache(positions), rows)
-        if step.num_calls_done != len(step.calls):
+        logits, output = self._caller.call(step, self._arguments(inputs), positions[None], StepCache(positions), rows)
+        if (step.num_calls_done, step.num_mixer_calls_done) != (len(self._spec.calls), len(self._spec.mixer_calls)):
             raise RuntimeError("a hook or wrapper has kept a layer from running; unpatch the model")
         # A hook may have kept the tensor that it saw.
-        return logits[0, : inputs.num_logits].to(torch.float32, copy=not self._owns_logits).contiguous()
+        logits = logits[0, : inputs.num_logits].to(torch.float32, copy=not self._owns_logits).contiguous()
+        return ModelOutput(logits, output.hidden_states if inputs.wants_hidden_states else ())
 
-    def _tokens(self, inputs: ModelInput) -> dict[str, Tensor]:
+    def _arguments(self, inputs: ModelInput) -> dict[str, Any]:
+        arguments: dict[str, Any] = {"output_hidden_states": True} if inputs.wants_hidden_states else {}
         token_ids = inputs.token_ids[None].long()
         if not inputs.embeddings:
-            return {"input_ids": token_ids}
+            return arguments | {"input_ids": token_ids}
         embeddings = self._caller.embedding(token_ids)
         for first_row, given in inputs.embeddings:
             embeddings[0, first_row : first_row + len(given)] = given
-        return {"inputs_embeds": embeddings}
+        return arguments | {"inputs_embeds": embeddings}
 
-    def _visit(
-        self, module: nn.Module, stand_ins: dict[Any, Any], watched: set[nn.Module], uses_kernels: bool, has_fused: bool,
-        is_in_layer: bool = False,
-    ) -> None:  # fmt: skip
+    def _visit(self, module: nn.Module, is_in_layer: bool) -> None:
+        """Give the module a stand-in if there is one for it, and otherwise its parts."""
         if not is_in_layer and (hook_ids(module) or has_global_hooks() or not is_stock(module)):
             self.is_unobserved = False
         if is_rotary(module):
-            keeps_unrounded = has_fused and is_stock(module) and module not in watched
+            keeps_unrounded = self._has_fused and is_stock(module) and module not in self._watched
             if keeps_unrounded or length_scaling(module):
-                stand_ins[module] = Rotary(module, keeps_unrounded)
-        elif uses_kernels and module not in watched and (kernel := self._kernel_for(module)):
-            stand_ins[module] = kernel
-        else:
-            for child in module._modules.values():
-                if child is not None and child not in stand_ins:
-                    is_layer = is_in_layer or isinstance(module, nn.ModuleList)
-                    self._visit(child, stand_ins, watched, uses_kernels, has_fused, is_layer)
+                self._stand_ins[module] = Rotary(module, keeps_unrounded)
+                return
+        if module in self._caller.mixers:
+            self._stand_ins[module] = self._mixer_for(module)
+        elif self._uses_kernels and module not in self._watched and (kernel := self._kernel_for(module)):
+            self._stand_ins[module] = kernel
+            return
+        for child in module._modules.values():
+            if child is not None and not isinstance(self._stand_ins.get(child), DeferredLayer):
+                self._visit(child, is_in_layer or isinstance(module, nn.ModuleList))
+
+    def _mixer_for(self, module: nn.Module) -> Any:
+        if self._uses_kernels and not has_global_hooks():
+            with suppress(LookupError):
+                return GatedDeltaRule(module)
+        return Mixer(module)
 
     def _kernel_for(self, module: Any) -> Any:
         ops = self._ops
@@ -99,10 +105,12 @@ class PackedForward:
                 return GroupedExperts(module, ops)
             if "Norm" in type(module).__name__:
                 norm = as_norm(module)
-                return Kernel(module, ops.bind_norm(norm), self._dtype if norm.weight is None else norm.weight.dtype)
+                weight = self._caller.embedding.weight if norm.weight is None else norm.weight
+                return Kernel(module, ops.bind_norm(norm), weight.dtype)
             if not module._modules:
                 linear = as_linear(module)
-                multiply = partial(_logits, ops, linear) if module is self._head else ops.bind_linear(linear)
+                # The head's result stays in float32, so that near ties are not rounded into ties.
+                multiply = partial(ops.logits, head=linear) if module is self._head else ops.bind_linear(linear)
                 return Kernel(module, _joined(multiply, module), linear.weight.dtype)
             mlp = describe_mlp(module)
             joining = next((part for part in module.children() if hasattr(type(part), "join")), None)
@@ -110,9 +118,13 @@ class PackedForward:
         return None
 
 
-def _logits(ops: Ops, head: Linear, hidden: Tensor) -> Tensor:
-    """In float32, so that near ties are not rounded into ties."""
-    return ops.logits(hidden, head)
+def _consecutive(layers: Sequence[FusedLayer]) -> list[list[FusedLayer]]:
+    runs: list[list[FusedLayer]] = []
+    for layer in layers:
+        if not (runs and layer.previous is runs[-1][-1].module):
+            runs.append([])
+        runs[-1].append(layer)
+    return runs
 
 
 def _joined(kernel: Any, module: Any) -> Any:

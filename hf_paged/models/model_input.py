@@ -1,6 +1,7 @@
-"""A step as the runner and the model take it."""
+"""A step as the model takes it, and what the model gives back."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -25,6 +26,8 @@ class ModelInput:
     num_copies: int = 0
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # Tokens given as embeddings, by first row.
     rope_lengths: list[int] = field(default_factory=list)  # For each token, if the model needs it. See `rope`.
+    state_slots: list[int] = field(default_factory=list)  # For each sequence, if the model has states.
+    wants_hidden_states: bool = False
     num_padding: int | None = None  # For a step that replays a graph: how many of its last rows only fill it.
 
     # To do in the cache before the forward, as in `SchedulerOutput`.
@@ -32,6 +35,10 @@ class ModelInput:
     dropped_swaps: list[int] = field(default_factory=list)
     swap_outs: list[tuple[int, list[int]]] = field(default_factory=list)
     swap_ins: list[tuple[int, list[int], list[int]]] = field(default_factory=list)
+    loads: list[tuple[list[int], list[tuple[Tensor, Tensor]]]] = field(default_factory=list)  # blocks, their contents
+    num_states: int = 0  # Grow the states to this many slots.
+    state_copies: list[int] = field(default_factory=list)
+    new_states: list[int] = field(default_factory=list)  # Slots to fill with zeros.
 
     @property
     def token_ids(self) -> Tensor:
@@ -60,3 +67,8 @@ class ModelInput:
         tokens, sequences = self.num_tokens, self.num_sequences
         sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, self.num_logits]
         return self.indices.split_with_sizes([*sizes, len(self.indices) - sum(sizes)])
+
+
+class ModelOutput(NamedTuple):
+    logits: Tensor  # float32 [num_logits, vocabulary], which the engine may overwrite
+    hidden_states: tuple[Tensor, ...] = ()  # If asked for: [..., 1, num_tokens, features] for each layer

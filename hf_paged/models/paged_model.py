@@ -1,9 +1,7 @@
 """A model as it stands when a call begins."""
 
-from array import array
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from hashlib import sha256
 from itertools import chain
 from typing import Any
 
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 from hf_paged.lazy import lazy_property
 from hf_paged.models.caller import ModelCaller
 from hf_paged.models.errors import Unsupported
+from hf_paged.models.fingerprint import Fingerprint
 from hf_paged.models.forward import PackedForward
 from hf_paged.models.fused.describe import describe_layer, uses_rope
 from hf_paged.models.fused.stack import FusedLayer
@@ -22,9 +21,9 @@ from hf_paged.models.rope import combined, is_rotary, length_scaling, restarts_p
 from hf_paged.models.spec import CacheLayout, ModelSpec
 from hf_paged.models.structure import structure_of
 from hf_paged.models.tracing import trace
+from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import Experts
 
-_ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 _MAX_KNOWN_STRUCTURES = 16
 
 
@@ -44,8 +43,9 @@ class PagedModel:
 
     forward: PackedForward
     fused: list[FusedLayer]
+    ops: Ops
 
-    def __init__(self, module: Any, known: dict[Any, Findings]) -> None:
+    def __init__(self, module: Any, known: dict[Any, Findings], is_frozen: bool = False) -> None:
         self.module = module
         named = dict(module.named_modules())
         self._modules = list(named.values())
@@ -72,29 +72,34 @@ class PagedModel:
         self.restart_length = None  # A sequence that grows to this length computes all its tokens again.
         if self.rope_scaling and restarts_past_threshold(module):
             self.restart_length = module.config.original_max_position_embeddings + 1
-        self._adapter_layers = [
-            x for x in self._modules if hasattr(type(x), "merged_adapters") or "merged_adapters" in vars(x)
-        ]
+        self.fingerprint = Fingerprint(module, self._modules, reads_values=not is_frozen)
         self.slow_layers: dict[str, list[int]] = {}  # By why they are not fused.
 
     def cache_layout(self, block_size: int) -> CacheLayout:
-        return CacheLayout(self.spec.layers, self.spec.dtype, block_size, self.spec.window)
+        return CacheLayout(self.spec.layers, self.spec.dtype, block_size, self.spec.window, self.spec.states)
 
     def describe_layers(self) -> list[FusedLayer]:
         """The layers whose structure the fused path knows, whether or not they have hooks."""
-        named, described = self.caller.modules, []
-        for index, call in enumerate(self.spec.calls):
-            cache = self.spec.layers[call.cache_layer]
+        named, names, described = self.caller.modules, [call.module_name for call in self.spec.calls], []
+        for mixer in self.caller.mixers if self.spec.states else ():
+            path = next(name for name, module in named.items() if module is mixer)
+            self.slow_layers.setdefault("it is recurrent or convolutional", []).append(_layer_index(path))
+        for call in self.spec.calls:
+            path, index = call.module_name.rpartition(".")[0], _layer_index(call.module_name)
+            cache, siblings = self.spec.layers[call.cache_layer], named.get(path.rpartition(".")[0])
             try:
                 if self.autocast:
                     raise LookupError("autocast is on")
-                if not (call.module_name and call.writes) or cache.device != self.device:
+                if not call.writes or cache.device != self.device:
                     raise LookupError("it shares another layer's keys, or lies on another device than the embedding")
-                attention, layer = named[call.module_name], named[call.module_name.rpartition(".")[0]]
+                if not isinstance(siblings, nn.ModuleList) or names.count(call.module_name) > 1:
+                    raise LookupError("it is not called once, from a list of layers")
+                attention, layer = named[call.module_name], named[path]
                 description = describe_layer(layer, attention, call, cache)
                 if len({parameter.dtype for parameter in layer.parameters()} | {self.spec.dtype}) > 1:
                     raise LookupError("its weights have several dtypes")
-                described.append(FusedLayer(layer, index, description, uses_rope(attention)))
+                previous, is_last = siblings._modules.get(str(index - 1)), index == len(siblings) - 1
+                described.append(FusedLayer(layer, index, description, uses_rope(attention), previous, is_last))
             except LookupError as cause:
                 self.slow_layers.setdefault(str(cause), []).append(index)
         return described
@@ -106,7 +111,9 @@ class PagedModel:
         hooked = {module for module in self._modules if hook_ids(module)}
         return {module for module in self._modules if not hooked.isdisjoint(module.modules())} if hooked else hooked
 
-    def check_prompt(self, token_ids: list[int], embeddings: Tensor | None, max_new_tokens: int) -> None:
+    def check_prompt(
+        self, token_ids: list[int], embeddings: Tensor | None, max_new_tokens: int, min_new_tokens: int
+    ) -> None:
         length = len(token_ids if embeddings is None else embeddings)
         if not length:
             raise ValueError("the prompt is empty (0 tokens); give at least 1, such as the tokenizer's BOS")
@@ -120,15 +127,15 @@ class PagedModel:
             raise ValueError(
                 f"inputs_embeds has {embeddings.shape[1]} features, but the model's embeddings have {width}"
             )
-        num_positions = length + max_new_tokens - 1  # The last token is never fed.
-        if (window := self.spec.stock_window) is not None and num_positions > window:
+        # The last token is never fed, so it takes no position.
+        if (window := self.spec.stock_window) is not None and length + max_new_tokens - 1 > window:
             raise Unsupported(
                 f"a sequence could outgrow the config's sliding window of {window} tokens, which stock's cache honours "
                 "and this model's masks do not; ask for fewer tokens, or set config.sliding_window = None"
             )
-        if (most := self.max_positions) is not None and num_positions > most:
+        if (most := self.max_positions) is not None and length + min_new_tokens - 1 > most:
             raise ValueError(
-                f"{length} prompt tokens and {max_new_tokens} new ones go past the model's {most} positions; "
+                f"{length} prompt tokens and {min_new_tokens} new ones go past the model's {most} positions; "
                 "shorten the prompt or lower max_new_tokens"
             )
 
@@ -144,19 +151,12 @@ class PagedModel:
                 stack.enter_context(torch.autocast(kind, self.autocast.get(kind), enabled=kind in self.autocast))
         return stack
 
-    def fingerprint(self) -> bytes:
-        """Changes with the adapter in use, and with most changes to the weights. A stream asks after every token."""
-        modules = self._modules
-        # accelerate's hooks move offloaded weights in and out all the time.
-        settled = () if any("_hf_hook" in module.__dict__ for module in modules) else modules
-        weights = [x for module in settled for x in module._parameters.values() if type(x) is nn.Parameter]
-        numbers = array("Q", map(Tensor.data_ptr, weights))
-        numbers.extend([0 if tensor.is_inference() else tensor._version for tensor in weights])
-        for module in modules:
-            if module._forward_hooks or module._forward_pre_hooks:
-                numbers.extend(hook_ids(module))
-        adapters = [getattr(module, name, None) for module in self._adapter_layers for name in _ADAPTER_STATE]
-        return sha256(numbers.tobytes() + repr(adapters).encode()).digest()
+    @lazy_property
+    def unfused_forward(self) -> PackedForward:
+        """For a step that must return every layer's hidden states, which a run of fused layers never has."""
+        if not self.fused:
+            return self.forward
+        return PackedForward(self.caller, self.spec, self.ops, [], self.watched_modules(), uses_kernels=True)
 
     @lazy_property
     def graph_key(self) -> tuple[Any, ...] | None:
@@ -185,6 +185,10 @@ class PagedModel:
                 del known[next(iter(known))]
             known[structure] = findings
         return findings
+
+
+def _layer_index(path: str) -> int:
+    return next((int(part) for part in path.split(".") if part.isdigit()), 0)
 
 
 def _max_positions(limit: int | None, modules: dict[str, nn.Module]) -> int | None:

@@ -1,7 +1,8 @@
 """What a model's layers need of the cache."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from math import prod
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +24,22 @@ class AttentionCall(NamedTuple):
     params: AttentionParams  # Without its tensors, which are read from the model at each step.
 
 
+class StateSpec(NamedTuple):
+    """One tensor that each sequence carries from step to step, in place of keys and values."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class MixerCall(NamedTuple):
+    """One call of a recurrent or convolutional module during a forward."""
+
+    stock_layers: dict[int, Any]  # The layers of stock's cache that it uses, by index, without their tensors.
+    # For each of its tensors: the layer's index, its attribute there, its key in that, and its index in `states`.
+    states: tuple[tuple[int, str, int, int], ...]
+
+
 @dataclass(frozen=True)
 class ModelSpec:
     calls: tuple[AttentionCall, ...]
@@ -31,12 +48,17 @@ class ModelSpec:
     num_logits: int
     # If stock's own cache forgets keys that attention would still see, stock's answers differ past this length.
     stock_window: int | None
+    # For each of `layers`, the layer of stock's cache that holds the very same keys and values. None if stock's holds
+    # anything else, such as latents or states.
+    stock_layers: tuple[int, ...] | None
+    mixer_calls: tuple[MixerCall, ...]
+    states: tuple[StateSpec, ...]
 
     @property
     def window(self) -> int:
         """No layer sees further back than this. It is 0 if some layer sees everything."""
         reaches = [call.params.window or call.params.chunk for call in self.calls]
-        return max(reaches) if reaches and all(reaches) else 0
+        return max(reaches, default=1) if all(reaches) else 0
 
 
 @dataclass(frozen=True)
@@ -45,10 +67,11 @@ class CacheLayout:
     dtype: torch.dtype
     block_size: int
     window: int
+    states: tuple[StateSpec, ...]
 
     @property
     def devices(self) -> set[torch.device]:
-        return {layer.device for layer in self.layers}
+        return {part.device for part in self.layers + self.states}
 
     def block_shape(self, layer: CacheLayer) -> tuple[int, int, int]:
         return layer.shape.num_kv_heads, self.block_size, layer.shape.key_dim + layer.shape.value_dim
@@ -56,6 +79,9 @@ class CacheLayout:
     def block_bytes_on(self, device: torch.device) -> int:
         shapes = (self.block_shape(layer) for layer in self.layers if layer.device == device)
         return sum(heads * tokens * width for heads, tokens, width in shapes) * self.dtype.itemsize
+
+    def state_bytes_on(self, device: torch.device) -> int:
+        return sum(prod(state.shape) * state.dtype.itemsize for state in self.states if state.device == device)
 
     @property
     def block_bytes(self) -> int:

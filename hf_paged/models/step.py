@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hf_paged.lazy import lazy_property
 from hf_paged.models.model_input import ModelInput
-from hf_paged.models.spec import AttentionCall
+from hf_paged.models.spec import MixerCall, ModelSpec
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import AttentionBatch, KVBlocks, Rope
 
@@ -28,25 +29,35 @@ class Redirects:
 class Step(Redirects):
     ops: Ops
     cache: KVBlocks
+    states: list[Tensor]  # `[slots, ...]` for each of the spec's states.
     inputs: ModelInput
-    calls: tuple[AttentionCall, ...]
+    spec: ModelSpec
     wanted_rows: Tensor | None  # Set if nothing will look at the other tokens' last hidden states.
     num_calls_done: int = 0
+    num_mixer_calls_done: int = 0
+    memo: dict[Any, Any] = field(default_factory=dict)  # What one layer works out for all.
     # Both by the `cos` that the model passes to its layers.
     ropes: dict[Tensor, Rope] = field(default_factory=dict)
     unrounded: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
     deferred_input: Tensor | None = None  # See `fused.stack`.
     deferred_ropes: list[Rope | None] = field(default_factory=list)
-    _batches: dict[torch.device, AttentionBatch] = field(default_factory=dict)
+
+    @lazy_property
+    def query_starts(self) -> list[int]:
+        return self.inputs.batch.query_starts.tolist()
+
+    def next_mixer_call(self) -> MixerCall:
+        self.num_mixer_calls_done += 1
+        return self.spec.mixer_calls[self.num_mixer_calls_done - 1]
 
     def batch_on(self, device: torch.device) -> AttentionBatch:
         batch = self.inputs.batch
         if device == batch.slots.device:
             return batch
-        if device not in self._batches:
+        if device not in self.memo:
             moved: dict[str, Any] = {name: x.to(device) for name, x in vars(batch).items() if isinstance(x, Tensor)}
-            self._batches[device] = replace(batch, plan=None, **moved)
-        return self._batches[device]
+            self.memo[device] = replace(batch, plan=None, **moved)
+        return self.memo[device]
 
 
 current_step: ContextVar[Any] = ContextVar("current_step", default=None)

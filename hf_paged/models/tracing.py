@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, DynamicCache
+from transformers import AttentionInterface, AttentionMaskInterface, Cache, DynamicCache
 
 from hf_paged.models.attention import StepCache, read_params
 from hf_paged.models.caller import ModelCaller
 from hf_paged.models.errors import Unsupported, summary
-from hf_paged.models.spec import AttentionCall, CacheLayer, ModelSpec
+from hf_paged.models.spec import AttentionCall, CacheLayer, MixerCall, ModelSpec, StateSpec
+from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Redirects, current_step
 from hf_paged.ops.operands import AttentionParams
 from hf_paged.ops.selfcheck import HeadShape
@@ -30,35 +31,72 @@ class _Trace(Redirects):
     layers: list[CacheLayer] = field(default_factory=list)
     written: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Each layer's keys and values.
     stock_slots: list[int | None] = field(default_factory=list)  # For each call, the layer of stock's cache it reads.
+    updates: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)  # What stock's cache would have been given.
     latest_slot: int | None = None
+    mixer_calls: list[MixerCall] = field(default_factory=list)
+    states: list[StateSpec] = field(default_factory=list)
 
 
 class _TracingCache(StepCache):
     def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        current_step.get().latest_slot = layer_idx
+        seen: _Trace = current_step.get()
+        seen.latest_slot, seen.updates[layer_idx] = layer_idx, (key_states, value_states)
         return key_states, value_states
+
+
+class _TracingMixer(StandIn):
+    """Gives the module an empty cache of stock's, and notes what it leaves there."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        seen: _Trace = current_step.get()
+        cache = _stock_cache(seen.model)
+
+        def swapped(argument: Any) -> Any:
+            return cache if isinstance(argument, Cache) else argument
+
+        result = self._module(*map(swapped, args), **{name: swapped(x) for name, x in kwargs.items()})
+        layers, states = {}, []
+        for index, layer in enumerate(cache.layers):
+            for attribute in ("conv_states", "recurrent_states"):
+                tensors = getattr(layer, attribute, {})
+                for key, tensor in tensors.items():
+                    if tensor is not None:
+                        layers[index], tensors[key] = layer, None
+                        states.append((index, attribute, key, len(seen.states)))
+                        seen.states.append(StateSpec(tuple(tensor.shape[1:]), tensor.dtype, tensor.device))
+        seen.mixer_calls.append(MixerCall(layers, tuple(states)))
+        return result
 
 
 def trace(caller: ModelCaller) -> ModelSpec:
     """Raises `Unsupported` if the model does anything that the engine's attention cannot."""
-    redirects = caller.probe_redirects(_TRACING, caller.adapters())
+    redirects = caller.probe_redirects(_TRACING, caller.adapters() | {x: _TracingMixer(x) for x in caller.mixers})
     names = {module: name for name, module in caller.modules.items()}
     names |= {twin: names[module] for module, twin in redirects.stand_ins.items() if isinstance(twin, nn.Module)}
     seen = _Trace(**vars(redirects), names=names)
     positions = torch.arange(_NUM_TOKENS, device=caller.device)
     tokens = torch.tensor([caller.probe_tokens(_NUM_TOKENS)], device=caller.device)
     try:
-        logits = caller.call(seen, {"input_ids": tokens}, positions[None], _TracingCache(positions), None)
+        logits, _ = caller.call(seen, {"input_ids": tokens}, positions[None], _TracingCache(positions), None)
     except Unsupported:
         raise
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise
         raise Unsupported(f"the model's code fails on the engine's cache ({summary(error)}); {_STOCK_ONLY}") from error
-    if not seen.calls:
+    if not (seen.calls or seen.states):
         raise Unsupported(f"the model does not call transformers' attention interface; {_STOCK_ONLY}")
-    dtype = seen.written[0][1].dtype  # Under autocast the values have it, while RoPE widens the keys.
-    return ModelSpec(tuple(seen.calls), tuple(seen.layers), dtype, logits.shape[-1], _stock_window(caller.model, seen))
+    return ModelSpec(
+        tuple(seen.calls),
+        tuple(seen.layers),
+        # Under autocast the values have its dtype, while RoPE widens the keys.
+        seen.written[0][1].dtype if seen.written else caller.embedding.weight.dtype,
+        logits.shape[-1],
+        _stock_window(seen),
+        _stock_layers(seen),
+        tuple(seen.mixer_calls),
+        tuple(seen.states),
+    )
 
 
 def _record_attention(
@@ -105,9 +143,21 @@ AttentionInterface.register(_TRACING, _record_attention)
 AttentionMaskInterface.register(_TRACING, _record_mask)
 
 
-def _stock_window(model: Any, seen: _Trace) -> int | None:
+def _stock_cache(model: Any) -> Any:
+    return DynamicCache(config=model.config.get_text_config(decoder=True))
+
+
+def _stock_layers(seen: _Trace) -> tuple[int, ...] | None:
+    slots = [slot for call, slot in zip(seen.calls, seen.stock_slots, strict=True) if call.writes and slot is not None]
+    if seen.states or not len(slots) == len(seen.updates) == len(seen.layers):
+        return None
+    pairs = (zip(seen.updates[slot], own, strict=True) for slot, own in zip(slots, seen.written, strict=True))
+    return tuple(slots) if all(torch.equal(*pair) for both in pairs for pair in both) else None
+
+
+def _stock_window(seen: _Trace) -> int | None:
     """Stock's cache takes its window from the config, even for a model whose masks have none."""
-    layers = DynamicCache(config=model.config.get_text_config(decoder=True)).layers
+    layers = _stock_cache(seen.model).layers
     short = []
     for call, slot in zip(seen.calls, seen.stock_slots, strict=True):
         kept = getattr(layers[slot], "sliding_window", None) if slot is not None and slot < len(layers) else None

@@ -2,7 +2,6 @@
 
 from collections import deque
 from contextlib import AbstractContextManager
-from math import inf
 from typing import Any
 
 import torch
@@ -13,24 +12,30 @@ from hf_paged.decoding.strategy import Prompt
 from hf_paged.distributed.shard import shard_of
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.request_state import RequestState, TooLarge
+from hf_paged.models.attention import CACHE_ARGUMENTS
 from hf_paged.models.errors import Unsupported
 from hf_paged.patching.batch_view import BatchView
+from hf_paged.patching.hidden_states import padded_hidden_states
 from hf_paged.patching.request_builder import RequestBuilder
+from hf_paged.patching.stock_cache import StockCache
 
-_CACHE_ARGUMENTS = ("cache", "past_key_values")
 _HONOURED_ARGUMENTS = {
-    *_CACHE_ARGUMENTS,
+    *CACHE_ARGUMENTS,
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "streamer", "tokenizer"),
     "inputs_tensor",
+    "output_hidden_states",
 }
-_IDLE_IF_FALSE = ("synced_gpus", "output_attentions", "output_hidden_states")
+_CACHE_FIELD = next(name for name in CACHE_ARGUMENTS if name in GenerateDecoderOnlyOutput.__dataclass_fields__)
+_IDLE_IF_FALSE = ("synced_gpus", "output_attentions")
+# Processors of images and text pass these for text alone too, as zeros.
+_MODALITY_ARGUMENTS = ("token_type_ids", "mm_token_type_ids")
 
 
 class PaddedCall:
     """Raises `Unsupported` before any work if stock must take the call."""
 
     def __init__(self, engine: Engine, builder: RequestBuilder, input_ids: Tensor, arguments: dict[str, Any]) -> None:
-        _check_arguments(arguments)
+        _check_arguments(arguments, engine.model.config)
         self._engine = engine
         self._builder = builder
         self._input_ids = input_ids
@@ -47,7 +52,13 @@ class PaddedCall:
         )
 
         repeats = max(config.num_beams, config.num_return_sequences)
-        prompts, prompt_ids = _unpad(input_ids, arguments, repeats), input_ids[::repeats]
+        self._embeddings, self._repeats = arguments.get("inputs_embeds"), repeats
+        self._mask = _checked_mask(input_ids, arguments, repeats)
+        prompts, prompt_ids = _unpad(input_ids, self._embeddings, self._mask, repeats), input_ids[::repeats]
+        self._cache = self._stock_cache(next((arguments[name] for name in CACHE_ARGUMENTS if name in arguments), None))
+        self._keeps_hidden_states = config.return_dict_in_generate and config.output_hidden_states
+        if self._keeps_hidden_states and shard_of(engine.model):
+            raise Unsupported("only rank 0 would get output_hidden_states; leave it out")
         if self.is_lockstep:
             views = [BatchView(prompts, prompt_ids)]
         else:
@@ -83,29 +94,45 @@ class PaddedCall:
 
     def _stream(self, request: RequestState) -> None:
         try:
-            self._streamer.put(torch.tensor(self._unstreamed.popleft(), device="cpu"))
+            if self._builder.config.prompt_lookup_num_tokens is None:
+                self._streamer.put(torch.tensor(self._unstreamed.popleft(), device="cpu"))
+            else:  # Stock hands over all the tokens that a step has confirmed, as one row.
+                tokens = [self._unstreamed.popleft()[0] for _ in range(len(self._unstreamed))]
+                self._streamer.put(torch.tensor([tokens], device="cpu"))
         except Exception:
             if shard_of(self._engine.model):  # The other ranks' streamers may not have raised, and they await the rest.
                 self._engine.wait(lambda: request.is_done, [request])
             raise
 
+    def _stock_cache(self, cache: Any) -> StockCache | None:
+        """None if nobody will see the cache."""
+        builder, is_callers = self._builder, getattr(cache, "_is_user_defined", False)
+        if is_callers and (shard_of(self._engine.model) or not builder.config.use_cache):
+            raise Unsupported("the caller's own cache comes with use_cache=False or a sharded model; leave it out")
+        is_returned = builder.config.return_dict_in_generate and builder.config.use_cache
+        if not (is_callers or is_returned) or shard_of(self._engine.model):  # A rank has only its own heads.
+            return None
+        return StockCache(builder.snapshot, cache, self._mask, self._repeats, builder.max_new_tokens)
+
     def _request(self, view: BatchView, seed: int | None) -> RequestState:
         on_step = None if self._streamer is None else self._unstreamed.append
+        too_many = Unsupported(
+            "a streamer or a caller's processors or criteria need all rows in the pool at once, and they might not "
+            "fit; pass fewer rows, or raise cache_memory"
+        )
         try:
-            return self._builder.build(view, seed, self._pad_id, on_step=on_step)
+            request = self._builder.build(view, seed, self._pad_id, on_step=on_step)
         except TooLarge:
             if self.is_lockstep:
-                raise Unsupported("a streamer or a caller's processors or criteria need all rows in the pool at once, "
-                                  "and they might not fit") from None  # fmt: skip
-            if self._is_only_generous(view):
-                raise Unsupported("at its full length a row would not fit the free memory") from None
+                raise too_many from None
             raise
-
-    def _is_only_generous(self, view: BatchView) -> bool:
-        """Programs often allow the model's whole context and count on an EOS. Unless the user capped the pool, they
-        must go on working."""
-        context = self._builder.snapshot.model.context_length or inf
-        return not self._engine.config._is_sized and len(view.prompts[0]) + self._builder.max_new_tokens <= context
+        if len(view.prompts) > 1 and request.max_blocks > request.snapshot.limits.num_blocks:
+            raise too_many
+        if self._cache:
+            self._cache.attach(request)
+        if self._keeps_hidden_states:
+            request.keep_hidden_states()
+        return request
 
     def _outputs(self) -> Any:
         config, eos_ids = self._builder.config, self._builder.eos_ids
@@ -114,21 +141,39 @@ class PaddedCall:
         if is_beams := config.num_beams > 1:
             prompt_rows = prompt_rows[:: config.num_beams].repeat_interleave(config.num_return_sequences, dim=0)
             fill = (self._pad_id or eos_ids[0]) if eos_ids else -1
-        sequences = torch.cat((prompt_rows, self._table([row.new_tokens() for row in rows], fill)), dim=1)
+        new_tokens = self._table([row.new_tokens() for row in rows], fill)
+        sequences = torch.cat((prompt_rows, new_tokens), dim=1)
+        cache = self._cache and self._cache.filled(
+            self._engine, self._requests, self._fed(new_tokens), self._embeddings
+        )
         if not config.return_dict_in_generate:
             return sequences
-        scores = self._by_step([request.strategy.scores for request in self._requests])
-        logits = self._by_step([request.strategy.logits for request in self._requests])
+        fields = {
+            "sequences": sequences,
+            "scores": self._by_step([request.strategy.scores for request in self._requests]),
+            "logits": self._by_step([request.strategy.logits for request in self._requests]),
+            _CACHE_FIELD: cache,
+        }
+        if self._keeps_hidden_states:
+            uncached = self._mask[:, self._cache.past_len if self._cache else 0 :]
+            fields["hidden_states"] = padded_hidden_states(self._requests, uncached, self._repeats)
         if not is_beams:
-            return GenerateDecoderOnlyOutput(sequences=sequences, scores=scores, logits=logits)
+            return GenerateDecoderOnlyOutput(**fields)
         totals = sequences.new_tensor([row.score for row in rows], dtype=torch.float32)
         return GenerateBeamDecoderOnlyOutput(
-            sequences=sequences,
+            **fields,
             sequences_scores=totals if config.output_scores else None,
-            scores=scores,
-            logits=logits,
             beam_indices=self._table([row.beam_indices for row in rows], -1).int(),
         )
+
+    def _fed(self, new_tokens: Tensor) -> Tensor:
+        """What stock's cache would hold for each row: its prompt, and all new tokens but the last."""
+        if self._builder.config.num_beams > 1:  # Not the beams that are returned, but those that were still running.
+            fill = max(0, self._pad_id or 0)
+            beams = [tokens for request in self._requests for tokens in _running_beams(request)]
+            new_tokens = self._table([[*tokens, fill] for tokens in beams], fill)
+        prompts = self._input_ids if self._embeddings is None else self._input_ids.new_zeros(self._mask.shape)
+        return torch.cat((prompts, new_tokens[:, :-1]), dim=1)
 
     def _table(self, rows: list[list[int]], fill: int) -> Tensor:
         width = max(map(len, rows))
@@ -144,29 +189,44 @@ class PaddedCall:
         return tuple(steps)
 
 
-def _check_arguments(arguments: dict[str, Any]) -> None:
+def _running_beams(request: RequestState) -> list[list[int]]:
+    """The new tokens that each beam had when the last step began."""
+    strategy = request.strategy
+    count, sources = strategy.num_steps - 1, strategy.sources
+    return [(tokens := request.sequences[source].tokens)[len(tokens) - count :].tolist() for source in sources]
+
+
+def _check_arguments(arguments: dict[str, Any], config: Any) -> None:
     for name, value in arguments.items():
-        if name in _CACHE_ARGUMENTS and getattr(value, "_is_user_defined", False):
-            raise Unsupported(f"the caller's own cache (`{name}`) must be filled in place")
-        if name not in _HONOURED_ARGUMENTS and value is not None and not (value is False and name in _IDLE_IF_FALSE):
-            raise Unsupported(f"the engine does not take `{name}`")
+        if name in _HONOURED_ARGUMENTS or value is None or (value is False and name in _IDLE_IF_FALSE):
+            continue
+        is_empty = name == "mm_encoder_outputs" and all(part is None for part in value.values())
+        is_all_text = name in _MODALITY_ARGUMENTS and config.get_text_config() is not config and not value.any()
+        if not (is_empty or is_all_text):
+            raise Unsupported(f"the engine does not take `{name}`; it serves calls with text alone")
 
 
-def _unpad(input_ids: Tensor, arguments: dict[str, Any], repeats: int) -> list[Prompt]:
-    """Stock has repeated each row for its beams or samples."""
+def _checked_mask(input_ids: Tensor, arguments: dict[str, Any], repeats: int) -> Tensor:
+    """Which of the inputs' places hold tokens, on the host."""
     embeddings, mask, positions = (arguments.get(name) for name in ("inputs_embeds", "attention_mask", "position_ids"))
     shape = (input_ids if embeddings is None else embeddings).shape[:2]
     if mask is not None and mask.shape != shape:
-        raise Unsupported("attention_mask does not have the shape of the inputs")
+        raise Unsupported("attention_mask does not have the shape of the inputs; pass all tokens, cached ones too")
     mask = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
     if empty := (~mask.any(dim=1)).nonzero().flatten().tolist():
         raise ValueError(f"the prompt in row {empty[0] // repeats} is empty (0 unmasked tokens); give at least 1")
     if not mask[:, -1].all():
         raise Unsupported("the batch is padded on the right; set tokenizer.padding_side = 'left'")
+    # A model with an image tower may count along several axes, which agree for text.
     if positions is not None and (
-        positions.shape not in (shape, (1, shape[1])) or ((positions.cpu() != mask.cumsum(1) - 1) & mask).any()
+        positions.shape[-2:] not in (shape, (1, shape[1])) or ((positions.cpu() != mask.cumsum(1) - 1) & mask).any()
     ):
-        raise Unsupported("position_ids do not count the tokens from 0")
+        raise Unsupported("position_ids do not count the tokens from 0; leave them out")
+    return mask
+
+
+def _unpad(input_ids: Tensor, embeddings: Tensor | None, mask: Tensor, repeats: int) -> list[Prompt]:
+    """Stock has repeated each row for its beams or samples."""
     prompts = []
     for index, (ids, kept) in enumerate(zip(input_ids[::repeats].cpu(), mask[::repeats], strict=True)):
         given = None if embeddings is None else embeddings[index * repeats][kept]

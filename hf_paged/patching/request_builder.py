@@ -26,7 +26,7 @@ _MAX_ROWS = 1 << 20
 # Settings that need stock's own loop, with the values that do not.
 _STOCK_ONLY = {
     "output_attentions": (None, False),
-    "output_hidden_states": (None, False),
+    "output_hidden_states": (None, False, True),
     "guidance_scale": (None, 1),
     "cache_implementation": (None, "dynamic", "static", "hybrid", "hybrid_chunked", "sliding_window"),
     "is_assistant": (None, False),
@@ -108,7 +108,7 @@ class RequestBuilder:
             rules = BeamParams(
                 config.num_beams, num_candidates, config.length_penalty, config.early_stopping, _SORTS_BEAM_DRAWS
             )
-            return RequestState(self.snapshot, BeamSearch(view.prompts, params, rules))
+            return RequestState(self.snapshot, BeamSearch(view.prompts, params, rules), must_fit=self.details.must_fit)
         sampler, lookup = Sampler(view.prompts, params, on_step), None
         if config.prompt_lookup_num_tokens is not None:
             lookup = PromptLookup(config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
@@ -116,7 +116,7 @@ class RequestBuilder:
                 raise ValueError("prompt_lookup_num_tokens and max_matching_ngram_size must be positive integers")
             if len(sampler.sources) > 1 or view.prompts[0].embeddings is not None:
                 raise Unsupported("prompt lookup takes one sequence of token ids at a time")
-        return RequestState(self.snapshot, sampler, lookup)
+        return RequestState(self.snapshot, sampler, lookup, self.details.must_fit)
 
 
 def _check_listed_tokens(config: Any, vocab_size: int) -> None:

@@ -22,7 +22,7 @@ _MODES = (
     GenerationMode.BEAM_SAMPLE,
     GenerationMode.ASSISTED_GENERATION,
 )
-_GENERATE_ONLY = ("return_dict_in_generate", "output_scores", "output_logits", "token_healing")
+_GENERATE_ONLY = ("return_dict_in_generate", "output_scores", "output_logits", "output_hidden_states", "token_healing")
 _COUNTS = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "max_length": 1, "min_new_tokens": 0,
            "min_length": 0}  # fmt: skip
 

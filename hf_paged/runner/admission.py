@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence as Listing
+from copy import copy
 from typing import Any
 
 import torch
@@ -32,20 +33,26 @@ _NOISE_FACTOR = 3
 
 def admit(model: PagedModel, ops: Ops, block_size: int) -> None:
     """Give the model its fastest `forward` that passes. Raises `Unsupported` if there is none."""
+    model.ops = ops
     described, watched = model.describe_layers(), model.watched_modules()
     mismatches = model.findings.mismatches
     is_new = "fused" not in mismatches
     if described and (mismatch := _mismatch(model, ops, block_size, described)):
         if is_new:
             warn(f"hf_paged runs this model's own layer code, which is slower: the fused path {mismatch}")
-        model.slow_layers[f"the fused path {mismatch}"] = [layer.call_index for layer in described]
+        model.slow_layers[f"the fused path {mismatch}"] = [layer.index for layer in described]
         described = []
     model.fused = [layer for layer in described if layer.module not in watched]
-    if hooked := [layer.call_index for layer in described if layer.module in watched]:
+    if hooked := [layer.index for layer in described if layer.module in watched]:
         model.slow_layers["there is a hook on it or inside it"] = hooked
-    if (hooked or not described) and (mismatch := _mismatch(model, ops, block_size, [])):
-        raise Unsupported(f"on packed tokens the model {mismatch}; this architecture runs on stock generate() only")
+    if hooked or not described:
+        admit_unfused(model, block_size)
     model.forward = PackedForward(model.caller, model.spec, ops, model.fused, watched, uses_kernels=not model.autocast)
+
+
+def admit_unfused(model: PagedModel, block_size: int) -> None:
+    if mismatch := _mismatch(model, model.ops, block_size, []):
+        raise Unsupported(f"on packed tokens the model {mismatch}; this architecture runs on stock generate() only")
 
 
 def _mismatch(model: PagedModel, ops: Ops, block_size: int, fused: Listing[FusedLayer]) -> str | None:
@@ -87,7 +94,9 @@ def _eager_logits(model: PagedModel, tokens: Tensor, noise: float) -> Tensor:
     if noise:
         stand_ins[caller.embedding] = _Shaken(caller.embedding, noise)
     positions = torch.arange(_LENGTH, device=model.device).expand_as(tokens)
-    return caller.call(caller.probe_redirects("eager", stand_ins), {"input_ids": tokens}, positions, None, None).float()
+    return caller.call(caller.probe_redirects("eager", stand_ins), {"input_ids": tokens}, positions, None, None)[
+        0
+    ].float()
 
 
 class _Shaken(StandIn):
@@ -107,14 +116,16 @@ def _packed_logits(model: PagedModel, forward: PackedForward, runner: Runner, to
     logits: list[list[Tensor]] = [[], []]
     for index, sequence in enumerate(sequences):
         sequence.blocks.extend(range(index, 2 * num_blocks, 2))
+        sequence.state = index
+    model = copy(model)  # Other threads may be running its real forward.
     model.forward = forward
     for ends in _ENDS:
-        output: SchedulerOutput[Any] = SchedulerOutput()
+        output: SchedulerOutput[Any] = SchedulerOutput(num_states=2 * bool(model.spec.states))
         for sequence, end in zip(sequences, ends, strict=True):
             output.chunks.append(Chunk(None, sequence, sequence.num_computed, end, [], end - sequence.num_computed))
             output.num_tokens += end - sequence.num_computed
             sequence.num_computed = end
-        rows = runner.run(model, output, 2 * num_blocks, []).split([chunk.num_logits for chunk in output.chunks])
+        rows = runner.run(model, output, 2 * num_blocks).logits.split([chunk.num_logits for chunk in output.chunks])
         for own, part in zip(logits, rows, strict=True):
             own.append(part)
     return torch.stack([torch.cat(own) for own in logits])

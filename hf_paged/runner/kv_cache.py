@@ -1,29 +1,32 @@
 """The tensors behind the block pool."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from hf_paged.models.spec import CacheLayer, CacheLayout
+from hf_paged.models.spec import CacheLayer, CacheLayout, StateSpec
 from hf_paged.ops.interface import Ops
-from hf_paged.ops.operands import KVBlocks
+from hf_paged.ops.operands import AttentionBatch, KVBlocks
+
+# For each layer, some tokens' keys and values as `[tokens, heads, features]`.
+KeysAndValues = list[tuple[Tensor, Tensor]]
 
 
 class PagedKVCache(KVBlocks):
-    """The keys and values of every layer, in blocks. It starts empty and grows with the work."""
+    """The keys and values of every layer in blocks, and a hybrid's states. It starts empty and grows with the work."""
 
     def __init__(self, layout: CacheLayout, ops: Ops) -> None:
         self.layout = layout
         self._ops = ops
         self._swapped: dict[int, list[Tensor]] = {}
+        self.num_blocks = 0
+        self.states = [self._empty_states(0, state) for state in layout.states]  # Each is `[slots, ...]`.
         super().__init__([self._empty(0, layer) for layer in layout.layers], [x.shape.key_dim for x in layout.layers])
 
     @property
-    def num_blocks(self) -> int:
-        return self.layers[-1].shape[0]
-
-    @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(layer.nbytes for layer in self.layers + self.states)
 
     @property
     def has_swapped(self) -> bool:
@@ -35,10 +38,42 @@ class PagedKVCache(KVBlocks):
             new = self._empty(num_blocks, self.layout.layers[index])
             new[: len(old)] = old
             self.replace(index, new)
+        self.num_blocks = num_blocks
+
+    def prepare_states(self, num_slots: int, copies: list[int], new_slots: list[int]) -> None:
+        """Make room for `num_slots`, copy the (source, target) pairs, and then start the new slots from zero."""
+        for index, states in enumerate(self.states):
+            if num_slots > len(states):
+                self.states[index] = self._empty_states(num_slots + num_slots // 4, self.layout.states[index])
+                self.states[index][: len(states)] = states
+            if copies:
+                self.states[index][copies[1::2]] = self.states[index][copies[::2]]
+            if new_slots:
+                self.states[index][new_slots] = 0
+
+    def read(self, blocks: Sequence[int], start: int, end: int) -> KeysAndValues:
+        """Copies of a sequence's keys and values at the positions from `start` to `end`."""
+        slots = self._slots(blocks, start, end)
+        return [self._ops.read_kv(self, index, slots.to(layer.device)) for index, layer in enumerate(self.layers)]
+
+    def write(self, blocks: Sequence[int], layers: KeysAndValues) -> None:
+        """Fill a sequence's first positions."""
+        count, batches = len(layers[0][0]), {}
+        for device in self.layout.devices:
+            columns = self._slots(blocks, 0, count), [0, count], [count], [0], blocks
+            slots, starts, lengths, table_starts, table = (
+                torch.as_tensor(x, dtype=torch.int32, device=device) for x in columns
+            )
+            batches[device] = AttentionBatch(slots, starts, lengths, table_starts, table, count)
+        for index, (layer, pair) in enumerate(zip(self.layers, layers, strict=True)):
+            key, value = (x.to(layer.device, layer.dtype) for x in pair)
+            self._ops.write_kv(key, key, value, self, index, batches[layer.device], None)
 
     def release(self) -> None:
         """Give all memory back."""
         self.drop_all_swapped()
+        self.num_blocks = 0
+        self.states = [self._empty_states(0, state) for state in self.layout.states]
         for index, layer in enumerate(self.layout.layers):
             self.replace(index, self._empty(0, layer))
 
@@ -76,3 +111,11 @@ class PagedKVCache(KVBlocks):
             return self._ops.empty_blocks(
                 (num_blocks, *self.layout.block_shape(layer)), self.layout.dtype, layer.device
             )
+
+    def _empty_states(self, num_slots: int, state: StateSpec) -> Tensor:
+        with torch.inference_mode(False):
+            return self._ops.empty_blocks((num_slots, *state.shape), state.dtype, state.device)
+
+    def _slots(self, blocks: Sequence[int], start: int, end: int) -> Tensor:
+        positions, size = torch.arange(start, end, device="cpu"), self.layout.block_size
+        return torch.tensor(blocks, device="cpu")[positions // size] * size + positions % size

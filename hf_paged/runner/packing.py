@@ -39,6 +39,7 @@ def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None 
         logit_rows.append(row)
     indices = token_ids + positions + slots + query_starts + context_lens + table_starts + logit_rows + tables
     indices.extend(output.copies)
+    stateful = output.chunks if output.num_states else ()
     return ModelInput(
         torch.frombuffer(indices, dtype=torch.int32),
         num_tokens=len(token_ids),
@@ -50,4 +51,8 @@ def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None 
         dropped_swaps=output.dropped_swaps,
         swap_outs=output.swap_outs,
         swap_ins=output.swap_ins,
+        state_slots=[chunk.sequence.state for chunk in stateful],
+        num_states=output.num_states,
+        state_copies=output.state_copies,
+        new_states=[chunk.sequence.state for chunk in stateful if chunk.start == 0],
     )

@@ -1,5 +1,6 @@
 """From the scheduler's output to logits."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hf_paged.models.model_input import ModelInput
+from hf_paged.models.model_input import ModelInput, ModelOutput
 from hf_paged.models.paged_model import PagedModel
 from hf_paged.models.spec import CacheLayout
 from hf_paged.ops.interface import Ops
@@ -34,14 +35,21 @@ class Runner:
             stream.synchronize()
 
     def run(
-        self, model: PagedModel, output: SchedulerOutput[Any], num_blocks: int, embeddings: list[tuple[int, Tensor]]
-    ) -> Tensor:
+        self, model: PagedModel, output: SchedulerOutput[Any], num_blocks: int,
+        embeddings: Sequence[tuple[int, Tensor]] = (), wants_hidden_states: bool = False,
+    ) -> ModelOutput:  # fmt: skip
         """The logits of the step's chunks in their order. The cache first grows to `num_blocks`."""
         num_tokens = output.num_tokens
         is_decode = len(output.chunks) == num_tokens and all(chunk.num_logits for chunk in output.chunks)
-        replays = is_decode and 0 < num_tokens <= MAX_GRAPH_ROWS and not embeddings and self.can_replay(model)
+        replays = (
+            is_decode
+            and 0 < num_tokens <= MAX_GRAPH_ROWS
+            and not (embeddings or wants_hidden_states)
+            and self.can_replay(model)
+        )
         step = pack(output, self.cache.layout.block_size, bucket_size(num_tokens) - num_tokens if replays else None)
-        step.num_blocks, step.embeddings = num_blocks, embeddings
+        step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
+        step.loads = [(sequence.blocks.tolist(), sequence.past) for sequence in output.loads]
         if model.rope_scaling:
             step.rope_lengths = [
                 max(chunk.sequence.prefill_len, position + 1)
@@ -53,12 +61,12 @@ class Runner:
     def can_replay(self, model: PagedModel) -> bool:
         return self.graphs is not None and not self.graphs.has_failed and model.graph_key is not None
 
-    def execute(self, model: PagedModel, step: ModelInput) -> Tensor:
+    def execute(self, model: PagedModel, step: ModelInput) -> ModelOutput:
         ops, cache = self.ops, self.cache
         self._follow_streams()
         self._prepare_cache(step)
         if not step.num_tokens:
-            return torch.empty((0, model.num_logits))
+            return ModelOutput(torch.empty((0, model.num_logits)))
         graphs = None if step.num_padding is None else self.graphs
         if graphs:
             step = replace(step, indices=graphs.load(step.indices, model.graph_key))
@@ -69,8 +77,9 @@ class Runner:
         if step.num_copies:
             ops.copy_blocks(cache, step.copies)
         if not graphs:
-            return model.forward(cache, step)
-        return graphs.run(step.num_tokens, partial(model.forward, cache))[: step.num_tokens - (step.num_padding or 0)]
+            return (model.unfused_forward if step.wants_hidden_states else model.forward)(cache, cache.states, step)
+        logits = graphs.run(step.num_tokens, lambda inputs: model.forward(cache, cache.states, inputs).logits)
+        return ModelOutput(logits[: step.num_tokens - (step.num_padding or 0)])
 
     def _follow_streams(self) -> None:
         """Steps run on their callers' threads, and each may have CUDA streams of its own. Finish the last one's work
@@ -89,3 +98,6 @@ class Runner:
             self.cache.swap_out(*swap_out)
         for swap_in in step.swap_ins:
             self.cache.swap_in(*swap_in)
+        for blocks, past in step.loads:
+            self.cache.write(blocks, past)
+        self.cache.prepare_states(step.num_states, step.state_copies, step.new_states)

@@ -23,20 +23,18 @@ _RETAINED_BYTES = {False: 64 << 20, True: 1 << 30}  # By `frozen_weights`.
 # Generous counts of the copies alive at once: of a token's hidden state in a layer, and of a row of logits.
 _HIDDEN_COPIES = 24
 _LOGIT_COPIES = 6
-_CGROUP_FILES = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-)
+# For cgroups of version 2 and 1: the folder of the hierarchy, the limit's file, and the field for memory in use.
+_CGROUP_FILES = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
 
 
 def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int, num_processes: int = 1) -> Limits:
     """`num_processes` is how many processes share the host memory that is free now."""
     on_cpu = all(device.type == "cpu" for device in layout.devices)
     max_batch_tokens = config.max_batch_tokens or (512 if on_cpu else 4096)
-    width = max(layer.shape.num_heads * layer.shape.key_dim for layer in layout.layers)
+    width = max((layer.shape.num_heads * layer.shape.key_dim for layer in layout.layers), default=0)
     activation_bytes = max_batch_tokens * width * _HIDDEN_COPIES * layout.dtype.itemsize
     activation_bytes += config.max_sequences * vocab_size * _LOGIT_COPIES * 4
-    num_blocks = config.num_blocks or _blocks_that_fit(config.cache_memory, layout, activation_bytes, num_processes)
+    num_blocks, max_sequences = _what_fits(config, layout, activation_bytes, num_processes)
     if num_blocks < 1:
         raise ValueError(
             f"the cache has no room for one block of {layout.block_bytes} bytes; free memory or raise cache_memory"
@@ -44,22 +42,24 @@ def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int, num_p
     num_blocks = min(num_blocks, (2**31 - 1) // layout.block_size)  # Slots are int32.
 
     # On a CPU a swapped block would take the very memory that the cap is there to save.
-    if config.preemption == "recompute" or (config.preemption == "auto" and on_cpu and config.swap_blocks is None):
+    prefers_recompute = config.preemption == "auto" and on_cpu and config.swap_blocks is None
+    if layout.states or prefers_recompute or config.preemption == "recompute":
         swap_blocks = 0
     elif config.swap_blocks is None:
         swap_blocks = min(_SWAP_BYTES, free_host_bytes() // (4 * num_processes)) // layout.block_bytes
     else:
         swap_blocks = config.swap_blocks
-    retained = num_blocks if config._is_sized else _RETAINED_BYTES[config.frozen_weights] // layout.block_bytes
+    retained = num_blocks if config._is_sized else _RETAINED_BYTES[config.frozen_weights] // max(1, layout.block_bytes)
     return Limits(
         layout.block_size,
         num_blocks,
         max_batch_tokens,
-        config.max_sequences,
+        max_sequences,
         swap_blocks,
-        config.prefix_caching,
+        config.prefix_caching and not layout.states,  # A prefix's blocks are of no use without the state after it.
         retained,
         layout.window,
+        bool(layout.states),
     )
 
 
@@ -68,7 +68,7 @@ def grown_size(cache: PagedKVCache, pool: BlockPool, most_needed: int) -> int:
     if pool.num_touched <= cache.num_blocks:
         return cache.num_blocks
     # Host memory costs nothing until it is written, so there the cache takes at once all that it may need.
-    expected = most_needed if cache.layers[0].is_cpu else 0
+    expected = most_needed if all(layer.is_cpu for layer in cache.layers) else 0
     return min(pool.num_blocks, max(2 * cache.num_blocks, pool.num_touched, expected))
 
 
@@ -89,30 +89,42 @@ def shrunk_limits(
     return replace(limits, num_blocks=size * 3 // 4)
 
 
-def _blocks_that_fit(
-    cache_memory: str | float | None, layout: CacheLayout, activation_bytes: int, num_processes: int
-) -> int:
-    if isinstance(cache_memory, str):
-        return cache_bytes(cache_memory, 0) // layout.block_bytes
-    fits = []
-    for device in layout.devices:
-        if device.type == "cuda":
-            # Memory that torch has cached is ours to use, though the driver counts it as taken.
-            cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-            free, share = torch.cuda.mem_get_info(device)[0] + cached, _GPU_SHARE
-            free = max(free - activation_bytes, free // 4)
-        else:
-            free, share = free_host_bytes() // num_processes, _HOST_SHARE
-        fits.append(cache_bytes(cache_memory or share, free) // layout.block_bytes_on(device))
-    return min(fits)
+def _what_fits(config: PagedConfig, layout: CacheLayout, activation_bytes: int, num_processes: int) -> tuple[int, int]:
+    """How many blocks, and how many sequences at once. A hybrid's states may take up to half of the cache's memory."""
+    if config.num_blocks and not layout.states:
+        return config.num_blocks, config.max_sequences
+    if isinstance(config.cache_memory, str):
+        budgets = [(cache_bytes(config.cache_memory, 0), layout.devices)]
+    else:
+        budgets = [(_budget(config.cache_memory, x, activation_bytes, num_processes), {x}) for x in layout.devices]
+    sizes = [
+        (budget, sum(map(layout.block_bytes_on, on)), sum(map(layout.state_bytes_on, on))) for budget, on in budgets
+    ]
+    max_sequences = min([config.max_sequences] + [max(1, budget // 2 // state) for budget, _, state in sizes if state])
+    fits = [(budget - max_sequences * state) // block for budget, block, state in sizes if block]
+    return config.num_blocks or min(fits, default=2**31), max_sequences
 
 
-def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """What is available, within a container's limit if there is one."""
-    free = int(psutil.virtual_memory().available)
-    for limit_file, stat_file, used_field in _CGROUP_FILES:
-        with suppress(OSError, ValueError, KeyError):  # No such limit.
-            limit = int((cgroup / limit_file).read_text())
-            stats = dict(line.split() for line in (cgroup / stat_file).read_text().splitlines())
-            free = min(free, max(0, limit - int(stats[used_field])))
+def _budget(share: float | None, device: torch.device, activation_bytes: int, num_processes: int) -> int:
+    if device.type != "cuda":
+        return cache_bytes(share or _HOST_SHARE, free_host_bytes() // num_processes)
+    # Memory that torch has cached is ours to use, though the driver counts it as taken.
+    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return cache_bytes(share or _GPU_SHARE, max(free - activation_bytes, free // 4))
+
+
+def free_host_bytes(cgroup: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    """What is available, within the limits of this process's control group and of every group that contains it."""
+    free, own = int(psutil.virtual_memory().available), {}
+    with suppress(OSError):  # Only Linux has control groups.
+        entries = (line.split(":", 2) for line in membership.read_text().splitlines())
+        own = {name: path for _, names, path in entries for name in names.split(",")}
+    for hierarchy, limit_file, used_field in _CGROUP_FILES:
+        group = Path(own.get(hierarchy, "").lstrip("/"))
+        for folder in (cgroup / hierarchy / part for part in (group, *group.parents)):
+            with suppress(OSError, ValueError):  # This group has no limit.
+                limit = int((folder / limit_file).read_text())
+                free = min(free, limit)
+                stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                free = min(free, max(0, limit - int(stats.get(used_field, 0))))
     return free

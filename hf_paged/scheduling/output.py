@@ -18,6 +18,7 @@ class Limits:
     prefix_caching: bool = True
     retained_blocks: int = 0  # See `BlockPool.num_retained`.
     window: int = 0  # If set, no layer sees more than this many tokens, so the blocks before them are freed.
+    has_states: bool = False  # Whether each sequence needs a slot for a recurrent state, beside its blocks.
 
 
 class Chunk(NamedTuple):
@@ -39,10 +40,13 @@ class SchedulerOutput(Generic[Group]):
     swap_outs: list[tuple[int, list[int]]] = field(default_factory=list)  # ticket, blocks
     swap_ins: list[tuple[int, list[int], list[int]]] = field(default_factory=list)  # ticket, positions, blocks
     copies: list[int] = field(default_factory=list)  # source, target, source, ...
+    loads: list[Sequence] = field(default_factory=list)  # Those whose blocks are to be filled with their `past`.
+    num_states: int = 0  # How many slots for states need memory behind them.
+    state_copies: list[int] = field(default_factory=list)  # source, target, source, ...
     chunks: list[Chunk] = field(default_factory=list)
     num_tokens: int = 0
     choosing: list[Group] = field(default_factory=list)  # Those whose sequences all get logits, in row order.
-    rejected: list[Group] = field(default_factory=list)  # Too large for a pool that has shrunk since they came.
+    rejected: list[Group] = field(default_factory=list)  # They have outgrown the pool, or it has shrunk.
 
 
 @dataclass

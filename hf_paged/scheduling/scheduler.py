@@ -19,6 +19,8 @@ class Scheduler(Generic[Group]):
         self.limits = limits
         self.counters = counters
         self.pool = BlockPool(limits.num_blocks, limits.retained_blocks)
+        self._states = BlockPool(2**31)  # `max_sequences` is what bounds these.
+        self._state_copies: list[int] = []
         self.running: OrderedDict[Group, None] = OrderedDict()
         self.waiting: OrderedDict[Group, None] = OrderedDict()
         self.num_swapped_blocks = 0
@@ -34,7 +36,7 @@ class Scheduler(Generic[Group]):
         self.waiting.pop(group, None)
         self._drop_swap(group)
         for sequence in group.sequences:
-            sequence.free(self.pool)
+            self._free(sequence)
 
     def branch(self, group: Group, continuations: list[tuple[int, "array[int]"]]) -> None:
         """Replace the group's sequences by these (parent, tokens). A parent with several children is forked, and one
@@ -45,13 +47,12 @@ class Scheduler(Generic[Group]):
             return
         childless = dict(enumerate(parents))
         children = [
-            childless.pop(parent) if parent in childless else parents[parent].fork(self.pool)
-            for parent, _ in continuations
+            childless.pop(parent) if parent in childless else self._fork(parents[parent]) for parent, _ in continuations
         ]
         for child, (_, tokens) in zip(children, continuations, strict=True):
             child.tokens = tokens
         for sequence in childless.values():
-            sequence.free(self.pool)
+            self._free(sequence)
         group.sequences = children
 
     def restart(self, group: Group) -> None:
@@ -62,14 +63,29 @@ class Scheduler(Generic[Group]):
         group.status = Status.PREEMPTED
 
     def schedule(self) -> SchedulerOutput[Group]:
-        output: SchedulerOutput[Group] = SchedulerOutput(dropped_swaps=self._dropped_swaps)
-        self._dropped_swaps = []
+        output: SchedulerOutput[Group] = SchedulerOutput(
+            dropped_swaps=self._dropped_swaps, state_copies=self._state_copies
+        )
+        self._dropped_swaps, self._state_copies = [], []
         preemptions = self.counters.preemptions
         # Admit nobody after a preemption: they would take the blocks we just freed.
         if self._continue_running(output) and preemptions == self.counters.preemptions:
             self._admit_waiting(output)
         self.counters.peak_blocks_used = max(self.counters.peak_blocks_used, self.pool.num_used)
+        output.num_states = self._states.num_touched
         return output
+
+    def _fork(self, parent: Sequence) -> Sequence:
+        child = parent.fork(self.pool)
+        if parent.state >= 0:
+            child.state = self._states.allocate()
+            self._state_copies += parent.state, child.state
+        return child
+
+    def _free(self, sequence: Sequence) -> None:
+        if sequence.state >= 0:
+            self._states.release([sequence.state])
+        sequence.free(self.pool)
 
     def _continue_running(self, output: SchedulerOutput[Group]) -> bool:
         """Returns whether the step has room for more."""
@@ -105,6 +121,9 @@ class Scheduler(Generic[Group]):
                 return
             del self.waiting[group]
             self.running[group] = None
+            for sequence in group.sequences if self.limits.has_states else ():
+                # A state is rebuilt from the first token on, even if a sibling has already filled the shared blocks.
+                sequence.state, sequence.num_computed = self._states.allocate(), 0
             if not self._schedule_tokens(group, output):
                 return
 
@@ -194,7 +213,7 @@ class Scheduler(Generic[Group]):
         reusable, cached = self._find_reusable(group)
         num_blocks = [-(-len(sequence.tokens) // block_size) for sequence in group.sequences]
         needed = sum(num_blocks) - sum(reusable) + sum(not pool.ref_counts[block] for block in cached.values())
-        if self.limits.window and needed > pool.num_blocks - pool.num_blocks // 100:
+        if self.limits.window and needed > pool.num_blocks and not any(x.past_len for x in group.sequences):
             return self._place_sliding(group)
         # The margin keeps a newcomer from being preempted straight away.
         if needed + (pool.num_blocks // 100 if self.running else 0) > pool.num_free:
@@ -212,6 +231,10 @@ class Scheduler(Generic[Group]):
                     block_by_key[sequence.block_key(index, block_size)] = sequence.blocks[index]
         pool.release(cached.values())
 
+        for sequence in group.sequences:
+            if sequence.past_len > sequence.num_computed and not group.swapped:
+                sequence.num_computed = sequence.past_len
+                output.loads.append(sequence)
         if group.swapped:
             self._swap_in(group, group.swapped, reusable, output)
         elif group.status is Status.WAITING:
@@ -223,7 +246,7 @@ class Scheduler(Generic[Group]):
         """For tokens that could never all be in the pool at once. Each sequence gets one block, and then one more at
         every step, while its window frees the earlier ones."""
         needed = len(group.sequences) * blocks_in_window(self.limits.window, self.limits.block_size)
-        if min(needed, self.pool.num_blocks) > self.pool.num_free or len(group.sequences) > self.pool.num_free:
+        if needed > self.pool.num_free:
             return False
         self._drop_swap(group)
         for sequence in group.sequences:
@@ -257,7 +280,7 @@ class Scheduler(Generic[Group]):
         group, _ = self.running.popitem()
         self._swap_out(group, output)
         for sequence in group.sequences:
-            sequence.free(self.pool)
+            self._free(sequence)
         self.waiting[group] = None
         self.waiting.move_to_end(group, last=False)
         group.status = Status.PREEMPTED

@@ -3,7 +3,7 @@
 from array import array
 from enum import Enum, auto
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hf_paged.scheduling.block_pool import BlockPool
 
@@ -15,7 +15,10 @@ class Sequence:
     tokens that the contents depend on.
     """
 
-    __slots__ = ("_keys", "blocks", "namespace", "num_computed", "num_freed", "prefill_len", "prompt_index", "tokens")
+    __slots__ = (
+        "_keys", "blocks", "namespace", "num_computed", "num_freed", "past", "past_len", "prefill_len", "prompt_index",
+        "state", "tokens",
+    )  # fmt: skip
 
     def __init__(self, tokens: "array[int]", namespace: bytes, prompt_index: int = 0) -> None:
         self.tokens = tokens  # Not a copy: whoever chooses the tokens appends to it.
@@ -25,6 +28,10 @@ class Sequence:
         self.num_computed = 0
         self.num_freed = 0  # How many leading blocks a window has left behind. Their ids stay in the table, unheld.
         self.prefill_len = len(tokens)  # How many tokens stock would compute in its first forward.
+        self.state = -1  # The slot of its recurrent state, while it runs on a model that has one.
+        # The keys and values that the caller gave for its first `past_len` tokens. Only the runner looks inside.
+        self.past: Any = None
+        self.past_len = 0
         self._keys: list[bytes] = []
 
     def block_key(self, index: int, block_size: int) -> bytes:
@@ -40,6 +47,7 @@ class Sequence:
         child = Sequence(self.tokens, self.namespace, self.prompt_index)
         child.blocks, child.num_computed, child._keys = self.blocks[:], self.num_computed, self._keys[:]
         child.num_freed, child.prefill_len = self.num_freed, self.prefill_len
+        child.past, child.past_len = self.past, self.past_len
         pool.share(self.blocks[self.num_freed :])
         return child
 
@@ -59,7 +67,7 @@ class Sequence:
 
     def forget_blocks(self) -> None:
         self.blocks = array("i")
-        self.num_computed = self.num_freed = 0
+        self.num_computed, self.num_freed, self.state = 0, 0, -1
 
 
 class Status(Enum):

@@ -54,7 +54,7 @@ class Translator:
         seed = randbits(64) if options.seed is None else options.seed
         return DetailedRequest(
             prompt,
-            Details(options.top_n, options.prompt_logprobs, stop),
+            Details(options.top_n, options.prompt_logprobs, must_fit=True, stop=stop),
             seed=seed if options.do_sample else None,
             tokenizer=self._vocabulary,
             logits_processor=self._processors(len(prompt), options, matcher),

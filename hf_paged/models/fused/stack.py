@@ -14,20 +14,21 @@ from hf_paged.ops.operands import Layer, LayerStack, Rope
 
 class FusedLayer(NamedTuple):
     module: nn.Module
-    call_index: int  # Of its attention, in the model's spec.
+    index: int  # In the model's list of layers.
     description: Layer
     uses_rope: bool
+    previous: nn.Module | None  # The layer before it in the model's list.
+    is_last: bool
 
 
-def stack_stand_ins(ops: Ops, run: Sequence[FusedLayer], is_last: bool) -> dict[nn.Module, StandIn]:
-    """`is_last` says whether the run ends with the model's last layer."""
+def stack_stand_ins(ops: Ops, run: Sequence[FusedLayer]) -> dict[nn.Module, StandIn]:
     stack = ops.layer_stack([layer.description for layer in run])
-    stand_ins: dict[nn.Module, StandIn] = {x.module: _Deferred(x, x is run[0]) for x in run[:-1]}
-    stand_ins[run[-1].module] = _Closing(run[-1], len(run) == 1, stack, is_last)
+    stand_ins: dict[nn.Module, StandIn] = {x.module: DeferredLayer(x, x is run[0]) for x in run[:-1]}
+    stand_ins[run[-1].module] = _Closing(run[-1], len(run) == 1, stack)
     return stand_ins
 
 
-class _Deferred(StandIn):
+class DeferredLayer(StandIn):
     """The model may give each layer another RoPE, so a layer only notes its own, and hands its input on unchanged."""
 
     def __init__(self, layer: FusedLayer, is_first: bool) -> None:
@@ -52,12 +53,12 @@ class _Deferred(StandIn):
         return hidden_states
 
 
-class _Closing(_Deferred):
+class _Closing(DeferredLayer):
     """The last layer of a run computes them all."""
 
-    def __init__(self, layer: FusedLayer, is_first: bool, stack: LayerStack, is_last: bool) -> None:
+    def __init__(self, layer: FusedLayer, is_first: bool, stack: LayerStack) -> None:
         super().__init__(layer, is_first)
-        self._stack, self._is_last = stack, is_last
+        self._stack, self._is_last = stack, layer.is_last
 
     def __call__(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         hidden = super().__call__(hidden_states, *args, **kwargs)
