@@ -4,26 +4,38 @@ import itertools
 import random
 import sys
 import time
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from hf_paged.ops.cpu import CpuOps
-from hf_paged.ops.interface import KVBlocks
+from hf_paged.ops.operands import AttentionParams, KVBlocks, StateBatch
+from tests.ops.described_layers import Shape, random_layers
 from tests.ops.kernel_contract import random_linear
 from tests.ops.paged_case import make_batch, randn, rope_at
-from tests.ops.test_cpu_layer_stack import Shape, random_layers
 
-SHAPE = Shape(width=576, heads=9, kv_heads=3, head_dim=64, mlp_width=1536)
+SHAPE = Shape(width=576, heads=9, kv_heads=3, key_dim=64, value_dim=64, rotary_dim=64, mlp_width=1536)
 DTYPE, NUM_LAYERS, VOCAB_SIZE, NUM_BLOCKS, BLOCK_SIZE = torch.bfloat16, 30, 49152, 900, 16
 
-# Sequences, context length, queries each, shared blocks.
+# Each does as much arithmetic for a row as LLaMA.
+FAMILIES = {
+    "LLaMA": SHAPE,
+    "Qwen3": replace(SHAPE, head_norms=True),
+    "Gemma 3": replace(SHAPE, head_norms=True, norms=("before", "after"), activation="gelu_tanh", window=512),
+    "Phi-3": replace(SHAPE, merged=True),
+    "transposed": replace(SHAPE, layout="transposed"),
+    "4 of 8 experts": replace(SHAPE, num_experts=8, top_k=4, mlp_width=384),
+}
+
+# Sequences, context length, queries each, shared blocks, window.
 ATTENTION_CASES = {
-    "32 decodes at 400": (32, 400, 1, 0),
-    "128 decodes at 60": (128, 60, 1, 0),
-    "1 decode at 8,000": (1, 8000, 1, 0),
-    "64 decodes at 390, 336 shared": (64, 390, 1, 21),
-    "1 prompt of 1,024": (1, 1024, 1024, 0),
+    "32 decodes at 400": (32, 400, 1, 0, 0),
+    "128 decodes at 60": (128, 60, 1, 0, 0),
+    "1 decode at 8,000": (1, 8000, 1, 0, 0),
+    "1 decode at 8,000, window 512": (1, 8000, 1, 0, 512),
+    "64 decodes at 390, 336 shared": (64, 390, 1, 21, 0),
+    "1 prompt of 1,024": (1, 1024, 1024, 0, 0),
 }
 
 
@@ -36,17 +48,16 @@ def report(name, call, num_bytes, flops):
         call()
         times.append(clock() - start)
     best = min(times)
-    print(f"{name:42}{best * 1e3:8.1f} ms{num_bytes / best / 1e9:7.1f} GB/s{flops / best / 1e9:7.0f} GFLOP/s")
+    print(f"{name:42}{best * 1e3:8.2f} ms{num_bytes / best / 1e9:7.1f} GB/s{flops / best / 1e9:7.0f} GFLOP/s")
 
 
-def measure_layers(ops, blocks):
-    layers = random_layers(SHAPE, DTYPE, NUM_LAYERS)
-    stack = ops.layer_stack(layers, SHAPE.head_dim)
-    count = NUM_LAYERS * SHAPE.width * (2 * (SHAPE.heads + SHAPE.kv_heads) * SHAPE.head_dim + 3 * SHAPE.mlp_width)
-    for rows in (1, 4, 8, 32, 128):
+def measure_layers(ops, blocks, family):
+    stack = ops.layer_stack(random_layers([FAMILIES[family]] * NUM_LAYERS, DTYPE))
+    count = NUM_LAYERS * SHAPE.width * (2 * (SHAPE.heads + SHAPE.kv_heads) * SHAPE.key_dim + 3 * SHAPE.mlp_width)
+    for rows in (1, 4, 8, 32, 128) if family == "LLaMA" else (1, 32):
         batch = make_batch([([block], 0, 1) for block in range(rows)], BLOCK_SIZE)
-        inputs = randn(rows, SHAPE.width, dtype=DTYPE), blocks, batch, rope_at([0] * rows, SHAPE.head_dim)
-        report(f"layers, {rows} rows", partial(stack, *inputs, torch.arange(rows).int()), 2 * count, 2 * count * rows)
+        inputs = randn(rows, SHAPE.width, dtype=DTYPE), blocks, batch, [rope_at([0] * rows, SHAPE.key_dim)] * NUM_LAYERS
+        report(f"{family} layers, {rows} rows", partial(stack, *inputs, None), 2 * count, 2 * count * rows)
 
 
 def measure_logits(ops):
@@ -59,27 +70,41 @@ def measure_logits(ops):
 
 
 def measure_attention(ops, blocks):
-    def attend(query, batch):
+    def attend(query, batch, window):
         for layer in range(NUM_LAYERS):
-            ops.attention(query, blocks, layer, batch, 0.125)
+            ops.attention(query, blocks, layer, batch, AttentionParams(0.125, window))
 
-    for name, (seqs, context, queries, shared) in ATTENTION_CASES.items():
+    for name, (seqs, context, queries, shared, window) in ATTENTION_CASES.items():
         free = iter(random.Random(0).sample(range(NUM_BLOCKS), NUM_BLOCKS))
         prefix, own = list(itertools.islice(free, shared)), -(-context // BLOCK_SIZE) - shared
         spans = [([*prefix, *itertools.islice(free, own)], context - queries, context) for _ in range(seqs)]
-        query = randn(seqs * queries, SHAPE.heads, SHAPE.head_dim, dtype=DTYPE)
-        unit = 4 * NUM_LAYERS * SHAPE.head_dim
-        num_bytes = unit * SHAPE.kv_heads * (seqs * context - (seqs - 1) * shared * BLOCK_SIZE)
-        flops = unit * SHAPE.heads * seqs * queries * (context - (queries - 1) / 2)
-        report(f"attention, {name}", partial(attend, query, make_batch(spans, BLOCK_SIZE)), num_bytes, flops)
+        query = randn(seqs * queries, SHAPE.heads, SHAPE.key_dim, dtype=DTYPE)
+        seen = window or context
+        unit = 4 * NUM_LAYERS * SHAPE.key_dim
+        num_bytes = unit * SHAPE.kv_heads * (seqs * seen - (seqs - 1) * shared * BLOCK_SIZE)
+        flops = unit * SHAPE.heads * seqs * queries * (seen - (queries - 1) / 2)
+        report(f"attention, {name}", partial(attend, query, make_batch(spans, BLOCK_SIZE), window), num_bytes, flops)
+
+
+def measure_delta_rule(ops, heads=16, dim=128):
+    """One layer of Qwen3.5-0.8B's shape."""
+    for seqs, tokens in ((1, 1), (32, 1), (1, 512)):
+        inputs = [randn(seqs * tokens, heads, dim, dtype=DTYPE, seed=seed) for seed in range(3)]
+        gates = randn(seqs * tokens, heads).sigmoid()
+        states, starts = randn(seqs, heads, dim, dim), torch.arange(seqs + 1).int()
+        call = partial(ops.gated_delta_rule, *inputs, -gates, gates, states, StateBatch(starts * tokens, starts[:-1]))
+        report(f"delta rule, {seqs} x {tokens} tokens", call, 2 * states.nbytes, 7 * states.numel() * tokens)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(int(sys.argv[1]) if sys.argv[1:] else torch.get_num_threads())
     cpu = CpuOps()
     print(f"{cpu.name}, threads: {torch.get_num_threads()}")
-    content = randn(NUM_BLOCKS, 2, SHAPE.kv_heads, BLOCK_SIZE, SHAPE.head_dim, dtype=DTYPE)
-    pool = KVBlocks([cpu.empty_blocks(content.shape, DTYPE, content.device).copy_(content) for _ in range(NUM_LAYERS)])
-    measure_layers(cpu, pool)
+    content = randn(NUM_BLOCKS, SHAPE.kv_heads, BLOCK_SIZE, 2 * SHAPE.key_dim, dtype=DTYPE)
+    layers = [cpu.empty_blocks(content.shape, DTYPE, content.device).copy_(content) for _ in range(NUM_LAYERS)]
+    pool = KVBlocks(layers, [SHAPE.key_dim] * NUM_LAYERS)
+    for name in FAMILIES:
+        measure_layers(cpu, pool, name)
     measure_logits(cpu)
     measure_attention(cpu, pool)
+    measure_delta_rule(cpu)
