@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from hf_paged.ops.cpu import CpuOps, supported_isas
-from hf_paged.ops.operands import AttentionParams, KVBlocks, Linear
+from hf_paged.ops.operands import MLP, AttentionParams, KVBlocks, Linear, Norm, StateBatch
 from tests.ops.paged_case import make_batch, randn
 
 PARAMS = AttentionParams(1.0)
@@ -114,6 +114,50 @@ def test_bad_copies_are_refused(blocks, pairs):
     assert not blocks.layers[0][1:].any()
 
 
+@pytest.mark.parametrize("slot", [-1, 64, 2**40])
+def test_bad_slots_are_not_read(blocks, slot):
+    with pytest.raises(ValueError, match=f"slot {slot} is outside a cache of 64 slots"):
+        CpuOps().read_kv(blocks, 0, torch.tensor([0, slot]))
+
+
+@pytest.mark.parametrize("starts", [(0, 2, 5), (1, 2, 4), (0, 5, 4), (0, -1, 4), (0, 4)])
+def test_bad_groups_are_refused(starts):
+    with pytest.raises(ValueError, match="group_starts must"):
+        CpuOps().grouped_linear(randn(4, 8), ints(*starts), Linear(randn(2, 8, 8), None))
+
+
+@pytest.mark.parametrize(
+    ("starts", "slots", "message"),
+    [
+        ((0, 1, 2), (0, 3), "slot 3 is outside a pool of 3"),
+        ((0, 1, 2), (-1, 0), "slot -1 is outside"),
+        ((0, 1, 2), (1, 1), "slot 1 comes twice"),
+        ((0, 1, 3), (0, 1), "query_starts must rise"),
+        ((0, 2), (0, 1), "query_starts must have shape"),
+    ],
+)
+def test_bad_states_are_refused(starts, slots, message):
+    heads, gates, states = randn(2, 1, 8), randn(2, 1), torch.zeros(3, 1, 8, 8)
+    with pytest.raises(ValueError, match=message):
+        CpuOps().gated_delta_rule(heads, heads, heads, gates, gates, states, StateBatch(ints(*starts), ints(*slots)))
+    assert not states.any()
+
+
+@pytest.mark.parametrize(
+    ("cache", "key_dim", "message"),
+    [
+        (torch.zeros(4, 1, 16, 592), 584, "up to 576, not 584"),
+        (torch.zeros(4, 1, 16, 8), 8, "not 0"),
+        (torch.zeros(4, 1, 16, 32)[..., :16], 8, "must be contiguous"),
+        (torch.zeros(4, 2, 1, 16, 8), 8, "must have shape"),
+        (torch.zeros(4, 1, 16, 16, device="meta"), 8, "must be on cpu"),
+    ],
+)
+def test_bad_caches_are_refused(cache, key_dim, message):
+    with pytest.raises(ValueError, match=message):
+        CpuOps().attention(randn(1, 1, key_dim), KVBlocks([cache], [key_dim]), 0, make_batch([([0], 0, 1)], 16), PARAMS)
+
+
 def test_an_empty_batch_gives_an_empty_result(blocks):
     batch = make_batch([([0], 0, 1)], 16)
     batch = dataclasses.replace(batch, slots=ints(), query_starts=ints(0, 0))
@@ -129,6 +173,29 @@ def test_torch_takes_gradients_autocast_and_mismatched_weights():
         assert ops.linear(hidden, linear).dtype == torch.bfloat16
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         ops.linear(randn(2, 7), linear)
+
+
+def test_bound_calls_hand_odd_inputs_to_the_unbound_operation():
+    ops, linear = CpuOps(), Linear(randn(8, 8, seed=1), None)
+    multiply, mlp = ops.bind_linear(linear), ops.bind_mlp(MLP(None, linear, linear, "relu"))
+    for call in (multiply, mlp, ops.bind_norm(Norm(randn(8), None, 1e-5, False))):
+        spaced = randn(3, 16)[:, ::2]
+        torch.testing.assert_close(call(spaced), call(spaced.contiguous()))
+        assert call(randn(2, 8).requires_grad_()).requires_grad
+        with pytest.raises(RuntimeError):
+            call(randn(4, 4))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert multiply(randn(2, 8)).dtype == mlp(randn(2, 8)).dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match="dtype"):
+        multiply(randn(2, 8).half())
+
+
+def test_a_bound_call_outlives_a_parameter_s_data():
+    weight, hidden = torch.nn.Parameter(randn(64, 64, seed=1)), randn(2, 64)
+    multiply = CpuOps().bind_linear(Linear(weight, None))
+    expected, weight.data = multiply(hidden), torch.empty(0)
+    _reuse_freed_memory = [torch.full((64, 64), torch.nan) for _ in range(20)]
+    assert torch.equal(multiply(hidden), expected)
 
 
 def test_large_logits_and_pools_own_their_memory():

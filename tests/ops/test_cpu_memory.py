@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from hf_paged import _cpu
-from hf_paged.ops.operands import KVBlocks, Linear, Norm
+from hf_paged.ops.operands import KVBlocks, Linear, Norm, StateBatch
 from tests.ops.kernel_contract import dense_linear, dense_norm, every_dtype, random_linear, random_norm
 from tests.ops.paged_case import PagedCase, assert_close, randn
 
@@ -25,13 +25,15 @@ def fenced(tensor):
 
 
 @every_dtype
-@pytest.mark.parametrize(("out_features", "width"), [(24, 8), (24, 12), (13, 37)])
+@pytest.mark.parametrize(("out_features", "width"), [(24, 8), (24, 12), (13, 37), (32, 20), (64, 8)])
 def test_rows_and_weights_are_not_overrun(ops, dtype, out_features, width):
     linear = Linear(*map(fenced, random_linear(out_features, width, dtype, bias=True)))
     norm = Norm(*map(fenced, random_norm(width, dtype, centered=True)[:2]), 1e-5, True)
+    transposed = Linear(fenced(linear.weight.T.contiguous()).T, linear.bias)
     for rows in (1, 5, 30):
         hidden = fenced(randn(rows, width, dtype=dtype))
         assert_close(ops.linear(hidden, linear), dense_linear(hidden, linear), dtype)
+        assert_close(ops.linear(hidden, transposed), dense_linear(hidden, linear), dtype)
         assert_close(ops.add_norm(hidden, hidden, norm)[0], dense_norm(2 * hidden, norm), dtype)
         assert_close(ops.activate(hidden, "silu", hidden), hidden.double().sigmoid() * hidden.double() ** 2, dtype)
         assert torch.equal(ops.top_k(fenced(hidden.float()), 1, True).token_ids[:, 0], hidden.argmax(-1))
@@ -45,6 +47,15 @@ def test_the_last_block_is_not_overrun(ops, dtype, head_dim, block_size):
     case.stale_block, *case.free = sorted([case.stale_block, *case.free])
     for count in (15, 1, 1):
         case.run(case.grow("a", count), arrange=fenced)
+
+
+@every_dtype
+@pytest.mark.parametrize(("key_dim", "value_dim"), [(5, 7), (16, 64)])
+def test_states_and_their_inputs_are_not_overrun(ops, dtype, key_dim, value_dim):
+    heads = [randn(3, 2, width, dtype=dtype) for width in (key_dim, key_dim, value_dim)]
+    inputs = *heads, -randn(3, 2).abs(), randn(3, 2).sigmoid(), randn(1, 2, key_dim, value_dim)
+    batch = StateBatch(torch.tensor([0, 3]).int(), torch.tensor([0]).int())
+    assert torch.equal(ops.gated_delta_rule(*map(fenced, inputs), batch), ops.gated_delta_rule(*inputs, batch))
 
 
 @pytest.mark.skipif(not shutil.which("objdump"), reason="needs objdump")

@@ -121,19 +121,26 @@ void weigh_values(AttentionRow* rows, const Span<T>& span, int first, Range toke
   }
 }
 
-// Turns a row's scores for a tile's `tokens` into weights: zero for those that it has not `seen`.
-template <class Operand>
-[[gnu::noinline]] void weights_from_scores(AttentionRow& row, Range seen, Range tokens, int64_t span_start,
-                                           int value_width, const AttentionParams& params) {
-  Softmax& softmax = row.segment;
-  const int first = tokens.begin & -kLanes;
+// Scales a row's scores for a tile's `tokens`, with all that only some layers ask for.
+[[gnu::noinline]] void adjust_scores(AttentionRow& row, Range seen, Range tokens, int64_t span_start,
+                                     const AttentionParams& params) {
   const float cap = params.soft_cap, scale = cap ? params.scale / cap : params.scale, slope = row.alibi_slope;
-  Floats largest = splat(softmax.largest);
-  for (int i = first; i < tokens.end; i += kLanes) {
+  for (int i = tokens.begin & -kLanes; i < tokens.end; i += kLanes) {
     Floats scores = load(row.scores + i) * scale;
     if (cap) scores = tanh(scores) * cap;
     if (slope) scores += slope * (lane_numbers() + float(span_start + i - (row.end - 1)));
-    if (i < seen.begin) scores = lane_numbers() < float(seen.begin - i) ? splat(-kInfinity) : scores;
+    store(row.scores + i, lane_numbers() < float(seen.begin - i) ? splat(-kInfinity) : scores);
+  }
+}
+
+// Turns a row's scores for a tile's `tokens` into weights: zero after those that it has `seen`.
+template <class Operand>
+[[gnu::noinline]] void weights_from_scores(AttentionRow& row, Range seen, Range tokens, int value_width, float scale) {
+  Softmax& softmax = row.segment;
+  const int first = tokens.begin & -kLanes;
+  Floats largest = splat(softmax.largest);
+  for (int i = first; i < tokens.end; i += kLanes) {
+    Floats scores = load(row.scores + i) * scale;
     if (i + kLanes > seen.end) scores = keep_first(scores, seen.end - i, -kInfinity);
     store(row.scores + i, scores);
     largest = max(scores, largest);
@@ -169,7 +176,10 @@ void attend_tile(AttentionRow* rows, int64_t num_rows, const Span<T>& span, cons
   score<T, kRows, kWidest<kRows>>(rows, span, tokens.begin / kPageTokens * kVectorsPerPage,
                                   ceil_div(tokens.end, kLanes));
   for (int r = 0; r < kRows; ++r) {
-    weights_from_scores<typename Product<T>::Operand>(rows[r], seen[r], tokens, span.start, span.value_width, params);
+    const bool is_plain = !params.soft_cap && !params.alibi_slopes && !seen[r].begin;
+    if (!is_plain) adjust_scores(rows[r], seen[r], tokens, span.start, params);
+    weights_from_scores<typename Product<T>::Operand>(rows[r], seen[r], tokens, span.value_width,
+                                                      is_plain ? params.scale : 1);
   }
   weigh_values<T, kRows, kWidest<kRows>>(rows, span, 0, tokens);
 }
