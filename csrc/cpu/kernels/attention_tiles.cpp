@@ -88,26 +88,29 @@ void weigh_values(AttentionRow* rows, const Span<T>& span, int first, Range toke
         sums[r][v] = load(rows[r].segment.weighted_values + (first + v) * kLanes);
       }
     }
+    const T* const* page = span.keys + tokens.begin / kPageTokens;
     const float* weights = rows->scores + tokens.begin / kDepth<T> * kPhases<T>;
-    const T* values = nullptr;
+    const int64_t offset = span.values_offset + first * kLanes * kDepth<T>;
+    const T* values = *page + offset + tokens.begin % kPageTokens / kDepth<T> * stride;
     const auto step = [&](int64_t ahead, Terms terms) __attribute__((always_inline)) {
       const T* vectors[kVectors];
       HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = values + v * kLanes * kDepth<T>;
       multiply_step(sums, weights, vectors, ahead, terms);
     };
-    for (int token = tokens.begin; token < tokens.end;) {
-      const int page = token / kPageTokens, page_end = min((page + 1) * kPageTokens, tokens.end);
-      values = span.keys[page] + span.values_offset;
-      const int64_t ahead = uintptr_t(span.upcoming_keys[page]) - uintptr_t(values);
-      values += token % kPageTokens / kDepth<T> * stride + first * kLanes * kDepth<T>;
-      if (__builtin_expect(token % kDepth<T>, false)) {
-        step(ahead, Terms::second);
-        weights += kPhases<T>;
-        values += stride;
-      }
-      const float* weights_end = rows->scores + page_end / kDepth<T> * kPhases<T>;
-      for (; weights != weights_end; weights += kPhases<T>, values += stride) step(ahead, Terms::both);
-      token = page_end;
+    if (tokens.begin % kDepth<T>) {
+      step(0, Terms::second);
+      weights += kPhases<T>;
+      values += stride;
+    }
+    constexpr int kPageWeights = kPageTokens / kDepth<T> * kPhases<T>;
+    const float* const weights_end = rows->scores + tokens.end / kDepth<T> * kPhases<T>;
+    const float* page_end = rows->scores + (tokens.begin / kPageTokens + 1) * kPageWeights;
+    for (const T* const* last_page = span.keys + (tokens.end - 1) / kPageTokens;; page_end += kPageWeights) {
+      const int64_t ahead = uintptr_t(span.upcoming_keys[page - span.keys]) - uintptr_t(*page + span.values_offset);
+      const float* const stop = page == last_page ? weights_end : page_end;
+      for (; weights != stop; weights += kPhases<T>, values += stride) step(ahead, Terms::both);
+      if (page == last_page) break;
+      values = *++page + offset;
     }
     if (tokens.end % kDepth<T>) step(0, Terms::first);
     HF_PAGED_UNROLL for (int r = 0; r < kRows; ++r) {

@@ -7,6 +7,8 @@ namespace {
 constexpr int kMaxHeight = kLanes == 8 ? kTileRows / 2 : kTileRows;
 // With few rows, this many rows of the weights are read side by side, each as a stream across the whole block.
 constexpr int kDirectColumns = 16;
+// Past this many passes over a strip, it is cheaper to convert it once than in every pass.
+constexpr int kMaxDirectPasses = kLanes == 16 ? 2 : 4;
 
 template <class T>
 constexpr int kTermColumns = Product<T>::kPaired ? 2 : 1;
@@ -146,7 +148,7 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
   constexpr int kQuadColumns = 4 * kTermColumns<T>;
   const int64_t num_strips = ceil_div(block.run_length, kStripFeatures), sums_stride = round_up(block.num_rows, kQuads);
   const int64_t num_passes = ceil_div(block.num_rows, kMaxHeight);
-  const int64_t chunk = num_passes == 1 ? kDirectColumns : kStagedTerms * kTermColumns<T>;
+  const int64_t chunk = num_passes <= kMaxDirectPasses ? kDirectColumns : kStagedTerms * kTermColumns<T>;
   Strip *sums = reinterpret_cast<Strip*>(space.running_sums), *staged = reinterpret_cast<Strip*>(space.panel);
   __builtin_memset(sums, 0, num_strips * sums_stride * sizeof(Strip));
 
@@ -166,9 +168,9 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
                       is_last ? 0 : share_of_terms(pass, num_passes)},
                      source);
     };
-    const bool is_direct = num_passes == 1 && num_columns % kStepColumns == 0;
+    const bool is_direct = num_passes <= kMaxDirectPasses && num_columns % kStepColumns == 0;
     const int64_t direct_strips = is_direct ? block.run_length / kStripFeatures : 0;
-    if (direct_strips) run(0, 0, direct_strips, Direct<T>{weights, linear.stride});
+    for (int64_t pass = 0; pass < num_passes; ++pass) run(pass, 0, direct_strips, Direct<T>{weights, linear.stride});
     for (int64_t strip = direct_strips; strip < num_strips; ++strip) {
       const int64_t feature = strip * kStripFeatures;
       stage<T>({weights + feature, linear.stride}, block.run_length - feature, num_columns, 4 * num_quads, staged);
