@@ -85,9 +85,9 @@ class _RankSnapshots(Snapshots):
         super().__init__(config)
         self._announcer = announcer
         self._num_runners = 0
-        tp_group, paged = announcer.tp_group, PagedModel(model)
+        tp_group, paged = announcer.tp_group, PagedModel(model, self._findings)
         layout = paged.cache_layout(config.block_size)
-        setup = crc32(repr((config, model._paged_shard.widths, len(layout.devices), layout.dtype)).encode())
+        setup = crc32(repr((config, model._paged_shard.whole_shapes, len(layout.devices), layout.dtype)).encode())
         # This also waits until every rank holds its weights, so that the memory which is free then stays free.
         if any(other != [setup] for other in tp_group.compare([setup])):
             raise ValueError("the ranks differ in their model, dtype or paged_config; give them all the same")

@@ -1,27 +1,76 @@
-"""How each family's modules are split over the ranks. Every rank holds the other modules whole."""
+"""Reading a model's `tp_plan`. It says which sublayers to split, and every rank holds the other modules whole."""
 
+import re
+from collections import defaultdict
 from typing import Any
 
 from torch import nn
 
-from hf_paged.distributed.partition import Split, Widths
+from hf_paged.distributed.sublayers import CannotSplit, Plan, Splitter, is_attention
 
-_HEADS = {"self_attn.q_proj": Split.QUERY, "self_attn.k_proj": Split.KEY_VALUE, "self_attn.v_proj": Split.KEY_VALUE}
-_OPT = {"self_attn.out_proj": Split.ATTENTION_OUTPUT, "fc1": Split.MLP_INPUT, "fc2": Split.MLP_OUTPUT}
-_LLAMA = {
-    "self_attn.o_proj": Split.ATTENTION_OUTPUT,
-    "mlp.gate_proj": Split.MLP_INPUT,
-    "mlp.up_proj": Split.MLP_INPUT,
-    "mlp.down_proj": Split.MLP_OUTPUT,
+# OPT has no plan of its own.
+_OPT = {
+    f"model.decoder.layers.*.{name}": style
+    for style, names in (
+        ("colwise", ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "fc1")),
+        ("rowwise", ("self_attn.out_proj", "fc2")),
+    )
+    for name in names
 }
+# These leave a module whole, and only say how transformers should treat its inputs and gradients.
+_WHOLE_STYLES = ("replicated_with_grad_allreduce", "replicate", "local_params", "mla_kv_a_proj")
 
 
-def widths_of(family: Any) -> Widths:
-    vocab_size = family.model.config.vocab_size
-    return Widths(family.num_heads, family.num_kv_heads, family.head_dim, family.mlp_width, vocab_size)
+def plan_split(model: Any, rank: int, num_ranks: int) -> Plan:
+    """Raises ValueError, with the cause and the remedy, for a model that cannot be split. It needs no weights."""
+    try:
+        return _plan(model, Splitter(rank, num_ranks))
+    except CannotSplit as cause:
+        raise ValueError(f"hf_paged cannot shard {type(model).__name__}, since {cause}; use tp_size=1") from None
 
 
-def split_modules(family: Any) -> dict[nn.Module, Split]:
-    splits = _HEADS | (_OPT if isinstance(family, OPT) else _LLAMA)
-    inner = {layer.get_submodule(path): split for layer in family.layers for path, split in splits.items()}
-    return {family.embedding: Split.VOCABULARY, family.model.lm_head: Split.VOCABULARY} | inner
+def _plan(model: Any, splitter: Splitter) -> Plan:
+    decoder = model.get_decoder()  # An image tower stays whole.
+    _check_for_states(model, decoder)
+    sublayers = _sublayers(model, decoder)
+    if not any(map(is_attention, sublayers)):
+        raise CannotSplit("it has no tp_plan that splits its attention")
+    # Attention first, since its heads are what usually limits the number of ranks.
+    for module, styles in sorted(sublayers.items(), key=lambda item: not is_attention(item[0])):
+        if is_attention(module):
+            splitter.split_attention(module, styles)
+        elif not _is_stack_of_experts(module):
+            splitter.split_mlp(module, styles, is_known=model.config.model_type == "opt")
+    # Newer plans leave the experts to expert parallelism. They are most of the weights, so they are split all the same.
+    for module in filter(_is_stack_of_experts, decoder.modules()):
+        splitter.split_experts(module)
+    splitter.split_vocabulary(model.get_input_embeddings(), model.get_output_embeddings())
+    return splitter.plan
+
+
+def _sublayers(model: Any, decoder: nn.Module) -> dict[nn.Module, dict[str, str]]:
+    """The modules whose children or parameters the plan splits, and the style of each of those by its name."""
+    styles = _OPT if model.config.model_type == "opt" else model.tp_plan or {}
+    inside = set(decoder.modules())
+    found: dict[nn.Module, dict[str, str]] = defaultdict(dict)
+    for path, module in model.named_modules():
+        prefix = re.sub(r"\.\d+\b", ".*", path)
+        for name, part in (module._modules | module._parameters).items() if module in inside else ():
+            style = styles.get(f"{prefix}.{name}")
+            is_split_elsewhere = isinstance(part, nn.Embedding) or _is_stack_of_experts(part)
+            if style and style not in _WHOLE_STYLES and part is not None and not is_split_elsewhere:
+                found[module][name] = style
+    return found
+
+
+def _is_stack_of_experts(module: Any) -> bool:
+    """transformers gives its three-dimensional experts flags that say how their weights are laid out."""
+    return isinstance(module, nn.Module) and "is_transposed" in vars(module)
+
+
+def _check_for_states(model: Any, decoder: nn.Module) -> None:
+    kinds = getattr(model.config.get_text_config(decoder=True), "layer_types", None) or ()
+    states = [kind for kind in kinds if re.search("linear|mamba|conv|recurrent|hybrid", kind)]
+    states += ["convolution" for module in decoder.modules() if isinstance(module, nn.Conv1d)]
+    if states:
+        raise CannotSplit(f"its {states[0]} layers keep a recurrent state")

@@ -7,14 +7,13 @@ from typing import Any, NoReturn
 
 import torch
 import transformers
-from torch import nn
 from transformers.utils import cached_file
 
 from hf_paged.distributed.checkpoint import Checkpoint, find_files
 from hf_paged.distributed.launch import choose_device, is_launched, join_tp_group, start_ranks
-from hf_paged.distributed.partition import Split
-from hf_paged.distributed.plans import split_modules, widths_of
-from hf_paged.distributed.shard import GatheredHead, Shard, SummedEmbedding, SummedLinear
+from hf_paged.distributed.plans import plan_split
+from hf_paged.distributed.shard import Shard
+from hf_paged.distributed.slices import load_slices
 from hf_paged.distributed.tp_group import TPGroup
 from hf_paged.models.mixins import add_mixin
 from hf_paged.patching.generation import PagedGeneration
@@ -60,21 +59,20 @@ class ShardLoader:
 
     def join(self) -> TPGroup:
         if not is_launched(self._tp_size):
-            self._build(self._read_config(), torch.float32)  # Or we might advise a launch that cannot work either.
+            self._check(self._read_config())  # Or we might advise a launch that cannot work either.
             start_ranks(self._tp_size)
         return join_tp_group(self._device)
 
     def load(self, tp_group: TPGroup) -> Any:
         config = self._read_config()
-        self._build(config, torch.float32)
+        self._check(config)
         locate = partial(cached_file, self._name, _raise_exceptions_for_missing_entries=False, **self._hub)
         checkpoint = Checkpoint(find_files(locate, *self._files))
-        family = self._build(config, self._choose_dtype(config, checkpoint))
-        model, shard = family.model, Shard(tp_group, widths_of(family))
-        _fill(family, shard, checkpoint)
-        for module, split in split_modules(family).items():
-            _adapt(module, split, shard)
-        model._paged_shard = shard
+        model = self._build(config, self._choose_dtype(config, checkpoint))
+        plan = plan_split(model, tp_group.rank, tp_group.size)
+        shard = Shard(tp_group, model)
+        load_slices(model, plan, checkpoint, tp_group.device)
+        shard.attach(model, plan)
         add_mixin(model, ShardedGeneration)
         if self._generation_config is not None:
             model.generation_config = deepcopy(self._generation_config)
@@ -108,68 +106,13 @@ class ShardLoader:
             raise ValueError(f"dtype must be 'auto' or a floating-point type such as 'bfloat16', not {chosen!r}")
         return dtype
 
+    def _check(self, config: Any) -> None:
+        """Raises ValueError unless the model splits `tp_size` ways."""
+        plan_split(self._build(config, torch.float32), 0, self._tp_size)
+
     def _build(self, config: Any, dtype: torch.dtype) -> Any:
-        """The model without weights, if it splits `tp_size` ways."""
+        """The model without weights."""
         from accelerate import init_empty_weights
 
         with init_empty_weights(include_buffers=False):
-            model = transformers.AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype).eval()
-        if (family := family_of(model)) is None:
-            raise ValueError(f"hf_paged cannot shard {type(model).__name__}; use tp_size=1")
-        if obstacle := family.unsupported():
-            raise ValueError(f"this model cannot be sharded, since {obstacle}; use tp_size=1")
-        if self._tp_size > (most := widths_of(family).max_ranks):
-            raise ValueError(
-                f"tp_size={self._tp_size} is too many for a model with {family.num_heads} attention heads; use at most "
-                f"tp_size={most}, started with `torchrun --standalone --nproc-per-node {most} SCRIPT.py`"
-            )
-        return family
-
-
-def _fill(family: Any, shard: Shard, checkpoint: Checkpoint) -> None:
-    model, splits = family.model, split_modules(family)
-    is_tied = model.config.tie_word_embeddings
-    places = [
-        (f"{path}.{kind}", module, kind, empty)
-        for path, module in model.named_modules()
-        for kind, empty in module.named_parameters(recurse=False)
-    ]
-    # The largest first: while one is read, its pages in the file count as memory too.
-    for name, module, kind, empty in sorted(places, key=lambda place: -place[3].numel()):
-        # OPT's checkpoints were saved from the model without its head.
-        names = [name, name.removeprefix(f"{model.base_model_prefix}.")]
-        if is_tied and module is family.embedding:
-            names.append("lm_head.weight")
-        stored = next((candidate for candidate in names if candidate in checkpoint.paths), None)
-        if stored is None:
-            if is_tied and module is model.lm_head:
-                continue
-            raise ValueError(f"the checkpoint lacks {name}; a sharded model cannot make up missing weights")
-        if (shape := checkpoint.shape(stored)) != empty.shape:
-            raise ValueError(f"{stored} is {shape} in the checkpoint, but the config makes it {tuple(empty.shape)}")
-        index = shard.partition.index(splits[module]) if module in splits else (slice(None),)
-        if len(index) > empty.dim():  # The bias of a layer whose results are summed.
-            index = (slice(None),)
-            if shard.tp_group.rank:
-                setattr(module, kind, None)
-                continue
-        part = checkpoint.read(stored, index, empty.dtype, shard.tp_group.device)
-        setattr(module, kind, nn.Parameter(part, requires_grad=False))
-        if is_tied and module is model.lm_head and torch.equal(part, family.embedding.weight):
-            module.weight = family.embedding.weight
-        del part
-    if model.lm_head.weight.is_meta:
-        model.lm_head.weight = family.embedding.weight
-
-
-def _adapt(module: Any, split: Split, shard: Shard) -> None:
-    module._paged_shard = shard
-    if isinstance(module, nn.Embedding):
-        module.num_embeddings = len(module.weight)
-        add_mixin(module, SummedEmbedding)
-        return
-    module.out_features, module.in_features = module.weight.shape
-    if split is Split.VOCABULARY:
-        add_mixin(module, GatheredHead)
-    elif split.dim == 1:
-        add_mixin(module, SummedLinear)
+            return transformers.AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype).eval()

@@ -163,7 +163,7 @@ def check_prefix_cache(folder):
     hf_paged.patch(model, PagedConfig(block_size=4, frozen_weights=True))
     for ending in PROMPTS[2:]:
         assert_matches_stock(stock, model, [PROMPTS[1] + ending], max_new_tokens=5)
-    return model.engine.stats().prefix_hit_tokens, model.engine.cache.layers[0].shape[2]
+    return model.engine.stats().prefix_hit_tokens, model.engine.cache.layers[0].shape[1]
 
 
 def test_the_prefix_cache_outlives_a_call_and_holds_a_ranks_own_heads(tmp_path):
