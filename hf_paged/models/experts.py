@@ -31,7 +31,8 @@ class GroupedExperts(StandIn):
         if len(args) != 3 or kwargs or args[0].dtype != weight.dtype or torch.is_autocast_enabled(weight.device.type):
             return self._module(*args, **kwargs)
         hidden, expert_ids, weights = args
-        return mix_experts(self._ops, hidden, expert_ids, weights, len(weight), self._mlp)
+        mixed = mix_experts(self._ops, hidden, expert_ids, weights, len(weight), self._mlp)
+        return self._module.join(mixed) if hasattr(type(self._module), "join") else mixed  # A shard has a `join`.
 
     def _mlp(self, rows: Tensor, multiply: Multiply) -> Tensor:
         return multiply(self._between(multiply(rows, self._up)), self._down)
