@@ -88,26 +88,29 @@ void weigh_values(AttentionRow* rows, const Span<T>& span, int first, Range toke
         sums[r][v] = load(rows[r].segment.weighted_values + (first + v) * kLanes);
       }
     }
+    const T* const* page = span.keys + tokens.begin / kPageTokens;
     const float* weights = rows->scores + tokens.begin / kDepth<T> * kPhases<T>;
-    const T* values = nullptr;
+    const int64_t offset = span.values_offset + first * kLanes * kDepth<T>;
+    const T* values = *page + offset + tokens.begin % kPageTokens / kDepth<T> * stride;
     const auto step = [&](int64_t ahead, Terms terms) __attribute__((always_inline)) {
       const T* vectors[kVectors];
       HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v) vectors[v] = values + v * kLanes * kDepth<T>;
       multiply_step(sums, weights, vectors, ahead, terms);
     };
-    for (int token = tokens.begin; token < tokens.end;) {
-      const int page = token / kPageTokens, page_end = min((page + 1) * kPageTokens, tokens.end);
-      values = span.keys[page] + span.values_offset;
-      const int64_t ahead = uintptr_t(span.upcoming_keys[page]) - uintptr_t(values);
-      values += token % kPageTokens / kDepth<T> * stride + first * kLanes * kDepth<T>;
-      if (__builtin_expect(token % kDepth<T>, false)) {
-        step(ahead, Terms::second);
-        weights += kPhases<T>;
-        values += stride;
-      }
-      const float* weights_end = rows->scores + page_end / kDepth<T> * kPhases<T>;
-      for (; weights != weights_end; weights += kPhases<T>, values += stride) step(ahead, Terms::both);
-      token = page_end;
+    if (tokens.begin % kDepth<T>) {
+      step(0, Terms::second);
+      weights += kPhases<T>;
+      values += stride;
+    }
+    constexpr int kPageWeights = kPageTokens / kDepth<T> * kPhases<T>;
+    const float* const weights_end = rows->scores + tokens.end / kDepth<T> * kPhases<T>;
+    const float* page_end = rows->scores + (tokens.begin / kPageTokens + 1) * kPageWeights;
+    for (const T* const* last_page = span.keys + (tokens.end - 1) / kPageTokens;; page_end += kPageWeights) {
+      const int64_t ahead = uintptr_t(span.upcoming_keys[page - span.keys]) - uintptr_t(*page + span.values_offset);
+      const float* const stop = page == last_page ? weights_end : page_end;
+      for (; weights != stop; weights += kPhases<T>, values += stride) step(ahead, Terms::both);
+      if (page == last_page) break;
+      values = *++page + offset;
     }
     if (tokens.end % kDepth<T>) step(0, Terms::first);
     HF_PAGED_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -121,19 +124,26 @@ void weigh_values(AttentionRow* rows, const Span<T>& span, int first, Range toke
   }
 }
 
-// Turns a row's scores for a tile's `tokens` into weights: zero for those that it has not `seen`.
-template <class Operand>
-[[gnu::noinline]] void weights_from_scores(AttentionRow& row, Range seen, Range tokens, int64_t span_start,
-                                           int value_width, const AttentionParams& params) {
-  Softmax& softmax = row.segment;
-  const int first = tokens.begin & -kLanes;
+// Scales a row's scores for a tile's `tokens`, with all that only some layers ask for.
+[[gnu::noinline]] void adjust_scores(AttentionRow& row, Range seen, Range tokens, int64_t span_start,
+                                     const AttentionParams& params) {
   const float cap = params.soft_cap, scale = cap ? params.scale / cap : params.scale, slope = row.alibi_slope;
-  Floats largest = splat(softmax.largest);
-  for (int i = first; i < tokens.end; i += kLanes) {
+  for (int i = tokens.begin & -kLanes; i < tokens.end; i += kLanes) {
     Floats scores = load(row.scores + i) * scale;
     if (cap) scores = tanh(scores) * cap;
     if (slope) scores += slope * (lane_numbers() + float(span_start + i - (row.end - 1)));
-    if (i < seen.begin) scores = lane_numbers() < float(seen.begin - i) ? splat(-kInfinity) : scores;
+    store(row.scores + i, lane_numbers() < float(seen.begin - i) ? splat(-kInfinity) : scores);
+  }
+}
+
+// Turns a row's scores for a tile's `tokens` into weights: zero after those that it has `seen`.
+template <class Operand>
+[[gnu::noinline]] void weights_from_scores(AttentionRow& row, Range seen, Range tokens, int value_width, float scale) {
+  Softmax& softmax = row.segment;
+  const int first = tokens.begin & -kLanes;
+  Floats largest = splat(softmax.largest);
+  for (int i = first; i < tokens.end; i += kLanes) {
+    Floats scores = load(row.scores + i) * scale;
     if (i + kLanes > seen.end) scores = keep_first(scores, seen.end - i, -kInfinity);
     store(row.scores + i, scores);
     largest = max(scores, largest);
@@ -169,7 +179,10 @@ void attend_tile(AttentionRow* rows, int64_t num_rows, const Span<T>& span, cons
   score<T, kRows, kWidest<kRows>>(rows, span, tokens.begin / kPageTokens * kVectorsPerPage,
                                   ceil_div(tokens.end, kLanes));
   for (int r = 0; r < kRows; ++r) {
-    weights_from_scores<typename Product<T>::Operand>(rows[r], seen[r], tokens, span.start, span.value_width, params);
+    const bool is_plain = !params.soft_cap && !params.alibi_slopes && !seen[r].begin;
+    if (!is_plain) adjust_scores(rows[r], seen[r], tokens, span.start, params);
+    weights_from_scores<typename Product<T>::Operand>(rows[r], seen[r], tokens, span.value_width,
+                                                      is_plain ? params.scale : 1);
   }
   weigh_values<T, kRows, kWidest<kRows>>(rows, span, 0, tokens);
 }
