@@ -31,6 +31,54 @@ SHAPES = {
 }
 
 
+_ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_RULE = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32, "linear_num_key_heads": 2,
+               "linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 16}  # fmt: skip
+_MAMBA_2 = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+_LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16,
+             "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [1.5, 3.0, 5.0, 8.0]}  # fmt: skip
+# One model of each kind, named by its type. All layers of the first table's are fused.
+FUSED_KINDS = {
+    "mistral-window": {"sliding_window": 6},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3": {"head_dim": 16},
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": False},
+    "gemma2": _ALTERNATING | {"head_dim": 8, "attn_logit_softcapping": 1.0, "tie_word_embeddings": False},
+    "gemma3_text": _ALTERNATING | {"head_dim": 8, "tie_word_embeddings": False},
+    "phi3": {},
+    "granite": {"embedding_multiplier": 1.7, "residual_multiplier": 0.6, "attention_multiplier": 0.3, "logits_scaling": 0.7},
+    "smollm3": {"no_rope_layers": [1, 0]},
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gpt_neox": {},
+    "llama-dynamic-rope": {"max_position_embeddings": 16,
+                           "rope_parameters": {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}},
+    "phi3-longrope": {"original_max_position_embeddings": 16, "rope_parameters": _LONGROPE},
+}  # fmt: skip
+GENERAL_KINDS = {
+    "olmo2": {},
+    "cohere": {},
+    "gpt_oss": _ALTERNATING | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},  # Sinks.
+    "qwen2_moe": _ALTERNATING | _EXPERTS | {"use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    "llama4_text": {"attention_chunk_size": 6, "floor_scale": 4, "no_rope_layers": [1, 0], "head_dim": 8,
+                    "intermediate_size_mlp": 32, "num_local_experts": 2},
+    "deepseek_v3": {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8,
+                    "qk_nope_head_dim": 8, "v_head_dim": 8},  # Keys wider than values.
+    # Shared keys, and another shape in each layer.
+    "gemma4_text": {"num_hidden_layers": 4, "layer_types": _ALTERNATING["layer_types"] * 2, "sliding_window": 6,
+                    "num_kv_shared_layers": 2, "head_dim": 8, "global_head_dim": 16, "tie_word_embeddings": False,
+                    "vocab_size_per_layer_input": VOCAB, "hidden_size_per_layer_input": 8},
+}  # fmt: skip
+HYBRID_KINDS = {
+    "qwen3_5_text": _DELTA_RULE,
+    "qwen3_next": _DELTA_RULE | _EXPERTS | {"shared_expert_intermediate_size": 16},
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "bamba": _MAMBA_2 | {"attn_layer_indices": [1], "head_dim": 8},
+    "mamba": {"state_size": 4, "tie_word_embeddings": False},
+}
+KINDS = FUSED_KINDS | GENERAL_KINDS | HYBRID_KINDS
+
+
 def stock_model(shape="llama-gqa", seed=0, **overrides):
     settings = {
         "vocab_size": VOCAB,
@@ -42,18 +90,18 @@ def stock_model(shape="llama-gqa", seed=0, **overrides):
         "bos_token_id": 1,
         "eos_token_id": EOS,
     }
-    if shape.startswith("opt"):
-        config = transformers.OPTConfig(**settings | {"ffn_dim": 48} | SHAPES[shape] | overrides)
-    else:
-        settings |= {"intermediate_size": 48, "num_key_value_heads": 2}
-        kind = getattr(transformers, shape.split("-")[0].capitalize() + "Config")
-        config = kind(**settings | copy.deepcopy(SHAPES[shape]) | overrides)
+    settings |= {"ffn_dim": 48} if shape.startswith("opt") else {"intermediate_size": 48, "num_key_value_heads": 2}
+    settings |= copy.deepcopy((SHAPES | KINDS)[shape]) | overrides
+    config = transformers.AutoConfig.for_model(shape.split("-")[0], **settings)
+    # Stock's SDPA leaves out soft caps and sinks.
+    attention = {"attn_implementation": "eager"} if shape in KINDS else {}
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        model = transformers.AutoModelForCausalLM.from_config(config, **attention).eval()
         # Stock's initial weights are so small that attention would hardly matter, and its biases are zero.
         for name, parameter in model.named_parameters():
-            parameter.normal_(1.0 if "norm" in name and name.endswith("weight") else 0.0, 0.25)
+            is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight")
+            parameter.normal_(1.0 if is_scale else 0.0, 0.25)
     return model
 
 
@@ -78,6 +126,8 @@ def left_padded(prompts, device="cpu"):
 
 def stock_rows(stock, prompt, **settings):
     """The new tokens of each row that stock returns for this prompt alone, up to its EOS."""
+    if "dynamic" in str(getattr(stock.config, "rope_parameters", "")):
+        stock = copy.deepcopy(stock)  # It would remember the longest text that it has seen.
     rows = stock.generate(**left_padded([prompt], stock.device), **settings)[:, len(prompt) :].tolist()
     return [until_eos(row, settings.get("eos_token_id", EOS)) for row in rows]
 

@@ -22,8 +22,11 @@ class HiddenStates:
         end_row = first_row + chunk.end - chunk.start
         if not strategy.num_steps:
             known = self.prompts[chunk.sequence.prompt_index]
-            for start in [start for start in known if start >= chunk.start]:
-                del known[start]
+            for start, earlier in list(known.items()):
+                if start >= chunk.start:
+                    del known[start]
+                else:
+                    known[start] = [layer[..., : chunk.start - start, :] for layer in earlier]
             known[chunk.start] = [layer[..., first_row:end_row, :].clone() for layer in layers]
         elif chunk.num_logits:
             row = live_rows(strategy)[chunk.group.sequences.index(chunk.sequence)]

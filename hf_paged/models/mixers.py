@@ -48,7 +48,7 @@ class Mixer(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         step: Step = current_step.get()
         call, num_tokens = step.next_mixer_call(), step.inputs.num_tokens
-        groups = _equal_lengths(step)
+        groups = _groups(step, one_by_one="x_proj" in self._module._modules)
         results = [self._run(step, call, rows, slots, args, kwargs) for rows, slots in groups]
         order = torch.cat([rows.flatten() for rows, _ in groups]).argsort()
 
@@ -88,13 +88,19 @@ def _own_copy(layer: Any) -> Any:
     return twin
 
 
-def _equal_lengths(step: Step) -> list[tuple[Tensor, Tensor]]:
-    """For each number of new tokens, the `[sequences, tokens]` rows of those that have it, and their states' slots.
-    They stay on the host, where they can index a tensor on any device."""
-    if _equal_lengths not in step.memo:
-        groups = defaultdict(list)
+def _groups(step: Step, one_by_one: bool) -> list[tuple[Tensor, Tensor]]:
+    """The calls to make, in order: each has `[sequences, tokens]` rows, and those sequences' slots. They stay on the
+    host, where they can index a tensor on any device.
+
+    The scan of the first Mamba, which is the one with an `x_proj`, always starts from zero. So there a sequence that
+    already has a state takes its tokens `one_by_one`.
+    """
+    if (key := (_groups, one_by_one)) not in step.memo:
+        groups, new = defaultdict(list), set(step.inputs.new_states)
         for (start, end), slot in zip(pairwise(step.query_starts), step.inputs.state_slots, strict=True):
-            groups[end - start].append((start, slot))
-        tables = {length: torch.tensor(members, device="cpu") for length, members in groups.items()}
-        step.memo[_equal_lengths] = [(x[:, :1] + torch.arange(n, device="cpu"), x[:, 1]) for n, x in tables.items()]
-    return step.memo[_equal_lengths]
+            length = 1 if one_by_one and slot not in new else end - start
+            for turn, first in enumerate(range(start, end, length)):
+                groups[turn, length].append([slot, *range(first, first + length)])
+        tables = [torch.tensor(groups[group], device="cpu") for group in sorted(groups)]
+        step.memo[key] = [(table[:, 1:], table[:, 0]) for table in tables]
+    return step.memo[key]

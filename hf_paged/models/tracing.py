@@ -18,6 +18,7 @@ from hf_paged.ops.selfcheck import HeadShape
 
 _TRACING = "hf_paged_tracing"
 _NUM_TOKENS = 3
+_FARTHEST = 1 << 20  # The largest position at which a mask is examined.
 # The attention function's tensor arguments that it honours, or that cannot change its result.
 _KNOWN_TENSORS = ("s_aux", "alibi_slopes", "scaling", "position_ids", "cache_position")
 _STOCK_ONLY = "this architecture runs on stock generate() only"
@@ -26,7 +27,7 @@ _STOCK_ONLY = "this architecture runs on stock generate() only"
 @dataclass
 class _Trace(Redirects):
     names: dict[Any, str]
-    spans: dict[Tensor, tuple[int, int]] = field(default_factory=dict)  # Each mask's window and chunk.
+    masks: list[tuple[Tensor, tuple[int, int]]] = field(default_factory=list)  # Each with its window and chunk.
     calls: list[AttentionCall] = field(default_factory=list)
     layers: list[CacheLayer] = field(default_factory=list)
     written: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Each layer's keys and values.
@@ -42,6 +43,10 @@ class _TracingCache(StepCache):
         seen: _Trace = current_step.get()
         seen.latest_slot, seen.updates[layer_idx] = layer_idx, (key_states, value_states)
         return key_states, value_states
+
+    def get_mask_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        """Some masks look each position up in a table of this length."""
+        return _FARTHEST + 1, 0
 
 
 class _TracingMixer(StandIn):
@@ -103,7 +108,8 @@ def _record_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     seen: _Trace = current_step.get()
-    if attention_mask is not None and attention_mask not in seen.spans:
+    spans = [(0, 0)] if attention_mask is None else [x for mask, x in seen.masks if mask.is_set_to(attention_mask)]
+    if not spans:
         raise Unsupported(f"{type(module).__name__} builds a mask of its own; {_STOCK_ONLY}")
     if unknown := [name for name, x in options.items() if isinstance(x, Tensor) and name not in _KNOWN_TENSORS]:
         raise Unsupported(f"{type(module).__name__} passes `{unknown[0]}` to attention; {_STOCK_ONLY}")
@@ -114,8 +120,7 @@ def _record_attention(
     if writes := layer == len(seen.layers):
         seen.layers.append(CacheLayer(shape, key.device))
         seen.written.append((key, value))
-    span = (0, 0) if attention_mask is None else seen.spans[attention_mask]
-    params = read_params(query, options, *span)._replace(sinks=None, alibi_slopes=None)
+    params = read_params(query, options, *spans[0])._replace(sinks=None, alibi_slopes=None)
     seen.calls.append(AttentionCall(seen.names.get(module, ""), layer, writes, params))
     seen.stock_slots.append(seen.latest_slot)
     seen.latest_slot = None
@@ -125,7 +130,9 @@ def _record_attention(
 def _record_mask(mask_function: Any, dtype: torch.dtype, device: Any = None, local_size: int = 0, **_: Any) -> Tensor:
     """A window may be far longer than any probe, so it is read from the rule by which stock would build the mask."""
     edges = [2**power for power in range(21)] + [local_size * multiple for multiple in range(4)]
-    places = torch.tensor(sorted({max(0, edge + shift) for edge in edges for shift in (-1, 0, 1)}), device=device)
+    places = torch.tensor(
+        sorted({min(max(0, edge + shift), _FARTHEST) for edge in edges for shift in (-1, 0, 1)}), device=device
+    )
     queries, keys = places[:, None], places[None, :]
     visible = mask_function(torch.zeros_like(queries), torch.zeros_like(queries), queries, keys).cpu()
     for span in ((0, 0), (local_size, 0), (0, local_size)):
@@ -134,7 +141,7 @@ def _record_mask(mask_function: Any, dtype: torch.dtype, device: Any = None, loc
         )
         if torch.equal(visible, (keys <= queries).cpu() & (keys.cpu() >= firsts[:, None])):
             mask = torch.zeros((1, 1, _NUM_TOKENS, _NUM_TOKENS), dtype=dtype, device=device)
-            current_step.get().spans[mask] = span
+            current_step.get().masks.append((mask, span))
             return mask
     raise Unsupported(f"the model's mask is not causal with a plain window or chunks; {_STOCK_ONLY}")
 

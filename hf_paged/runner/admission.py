@@ -81,11 +81,24 @@ def _excess_error(model: PagedModel, ops: Ops, block_size: int, fused: Listing[F
         return None
     forward = PackedForward(model.caller, model.spec, ops, fused, set(), uses_kernels=not model.autocast, is_probe=True)
     dtype = min(model.spec.dtype, model.caller.embedding.weight.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
-    error = _error(_packed_logits(model, forward, Runner(model.cache_layout(block_size), ops), tokens), expected, dtype)
-    if error <= _TOLERANCE.get(dtype, _FLOAT32_TOLERANCE):
+    runner = Runner(model.cache_layout(block_size), ops)
+    logits = _packed_logits(model, forward, runner, tokens)
+    if (error := _error(logits, expected, dtype)) <= _FLOAT32_TOLERANCE:
+        return 0
+    if model.slow_layers and _is_rowwise_exact(model):
+        # Rounding could hide a small leak from one sequence into the next. This comparison has no rounding in it.
+        beside_another = _packed_logits(model, forward, runner, torch.stack((tokens[1], tokens[1])))
+        if (leak := _error(beside_another[1], logits[1], torch.float32)) > _FLOAT32_TOLERANCE:
+            return leak
+    if error <= _TOLERANCE.get(dtype, 0):
         return 0
     noise = _error(_eager_logits(model, tokens, noise=torch.finfo(dtype).eps), expected, dtype)
     return 0 if error <= _NOISE_FACTOR * noise else error
+
+
+def _is_rowwise_exact(model: PagedModel) -> bool:
+    """Experts and quantized matmuls may round a token differently, depending on the others in its step."""
+    return not (getattr(model.module, "is_quantized", False) or any("expert" in name for name in model.caller.modules))
 
 
 def _eager_logits(model: PagedModel, tokens: Tensor, noise: float) -> Tensor:

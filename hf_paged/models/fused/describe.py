@@ -70,7 +70,10 @@ def _mlp_of(children: dict[str, Any], layout: layouts.MLPLayout) -> MLP:
         weight, bias = inputs[0]
         inputs = list(map(Linear, weight.chunk(2), (None, None) if bias is None else bias.chunk(2)))
     gate = inputs[0] if len(inputs) == 2 else None
-    return MLP(gate, inputs[-1], as_linear(children[layout.down]), as_activation(children[layout.activation]))
+    down = as_linear(children[layout.down])
+    if down.weight.shape[1] != len(inputs[-1].weight):
+        raise LookupError("its MLP splits the up projection in a way of its own")
+    return MLP(gate, inputs[-1], down, as_activation(children[layout.activation]))
 
 
 def _describe_attention(attention: Any, call: AttentionCall, cache: CacheLayer) -> SelfAttention:
