@@ -129,7 +129,7 @@ class CudaContract(KernelContract, AttentionCorners):
         assert torch.equal(blocks.layers[0].cpu(), layer[[0, 2, 2]])
 
     def test_copy_of_more_layers_than_one_launch_takes(self, ops, device):
-        layers = [randn(2, 1 + seed % 3, 1, 16, seed=seed) for seed in range(130)]
+        layers = [randn(2, 1 + seed // 50, 1, 16, seed=seed) for seed in range(130)]
         blocks = KVBlocks([layer.to(device, copy=True) for layer in layers], [8] * 130)
         ops.copy_blocks(blocks, torch.tensor([[1, 0]], dtype=torch.int32, device=device))
         assert_close(torch.cat(blocks.layers, dim=1), torch.cat(layers, dim=1)[[1, 1]], torch.float32)

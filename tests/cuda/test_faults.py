@@ -28,34 +28,76 @@ class Mutation(NamedTuple):
 
 MMA, GENERAL = "kernels/attention_mma.cuh", "kernels/attention_general.cuh"
 TILES, MERGE, WORK = "kernels/attention_tiles.cuh", "kernels/attention_merge.cuh", "kernels/attention_work.cuh"
+SCORES, CACHE, ROWWISE = "kernels/attention_scores.cuh", "kernels/cache.cuh", "kernels/rowwise.cuh"
+GROUPED, DELTA = "kernels/grouped_linear.cuh", "kernels/delta_rule.cuh"
+STORE_SPLIT = "store_floats(state + feature, merged.values);"
+ADD_SINK = "merged.weight_sum += exp2f(params.scoring.sinks[work.head(row)] * kLog2E - merged.max_score);"
 
 MUTATIONS = {
     "barrier_after_keys": Mutation(MMA, "__syncthreads();  // The keys", "//", "several_tiles"),
     "barrier_after_values": Mutation(MMA, "__syncthreads();  // The values", "//", "several_tiles"),
     "barrier_before_states": Mutation(MMA, "__syncthreads();  // The states", "//", "several_tiles"),
     "barrier_before_merge": Mutation(MERGE, "__syncthreads();", "", "decode_splits"),
-    "barrier_in_norm": Mutation("kernels/rowwise.cuh", "__syncthreads();", "", "test_norms"),
+    "barrier_in_norm": Mutation(ROWWISE, "__syncthreads();", "", "test_norms"),
     "barrier_for_some": Mutation(MERGE, "__syncthreads();", "if (threadIdx.x) __syncthreads();", "mix", "diverged"),
     "wait_for_keys": Mutation(MMA, "loader.wait();\n    __syncthreads();  // The keys", "__syncthreads();  //", "mix"),
-    "causal_mask_mma": Mutation(MMA, "work.visible_end(row)", "work.key_end", "mix"),
-    "causal_mask_general": Mutation(GENERAL, "work.visible_end(first_row + row)", "work.key_end", "mix"),
+    "causal_mask": Mutation(SCORES, "work.visible_end(row)", "work.key_end", "mix"),
     "unused_slots_mma": Mutation(TILES, "used ? sizeof(Word) : 0", "sizeof(Word)", "mix"),
     "unused_slots_sm75": Mutation(TILES, "(used ? Word", "(true ? Word", "SM75"),
-    "unused_slots_general": Mutation(GENERAL, "positions[k] < key_end && ", "", "mix"),
+    "unused_slots_general": Mutation(GENERAL, "is_used = positions[k] < key_end", "is_used = true", "mix"),
     "bound_of_tile_row": Mutation(TILES, "if (feature < kHeadDim) ", "", "several_tiles", "not in shared memory"),
     "unused_splits": Mutation(MERGE, "0), used_splits,", "0), params.num_splits,", "decode_splits"),
     "zeros_for_padding": Mutation(WORK, "blockIdx.z == 0 || ", "", "test_padding"),
     "fragment_layout": Mutation(MMA, "ptx::ldmatrix_transposed(", "ptx::ldmatrix(", "mix"),
-    "misaligned_load": Mutation("rowwise.cu", "% sizeof(uint4) == 0", "% 2 == 0", "strided_rows", "misaligned address"),
+    "misaligned_load": Mutation("launch.cuh", "% sizeof(uint4) == 0", "% 2 == 0", "strided_rows", "misaligned address"),
     "shared_memory_limit": Mutation("attention.cu", ", shared_bytes}", ", 2 * shared_bytes}", "head_sizes", "too much"),
     "bfloat16_on_sm75": Mutation("attention.cu", "compiled_arch >= 80", "true", "tensor_cores", "needs sm_80"),
     "wrong_device": Mutation("launch.cuh", "make_current(stream.device);", "", "own_cards", "not the current device"),
+    "window_one_too_long": Mutation(WORK, "position + 1 - scoring.window", "position - scoring.window", "window-70"),
+    "chunk_ignored": Mutation(WORK, "max(in_window, in_chunk)", "in_window", "chunk-80"),
+    "freed_blocks_mma": Mutation(WORK, "first_visible(params.scoring, work.position(0))", "0", "window-5 and float16"),
+    "window_of_last_row": Mutation(WORK, "work.position(0)", "work.position(work.num_rows - 1)", "window-5"),
+    "window_mask": Mutation(SCORES, "key_position(i) >= visible_begin && ", "", "window-16"),
+    "window_of_last_row_general": Mutation(GENERAL, "scorers_[0]", "scorers_[kWarpRows - 1]", "window-5"),
+    "window_in_merge": Mutation(MERGE, " - first_visible(params.scoring, context_len - 1)", "", "long_context"),
+    "scale_inside_cap": Mutation(SCORES, "scale = scoring.soft_cap;", "", "variants and cap"),
+    "alibi_of_first_head": Mutation(SCORES, "work.head(row)", "work.head(0)", "alibi"),
+    "alibi_from_split_end": Mutation(SCORES, "(i) - position)", "(i) - visible_end + 1)", "long_context"),
+    "sink_in_base_e": Mutation(MERGE, "head) * kLog2E", "head)", "sinks"),
+    "sink_in_every_split": Mutation(MERGE, STORE_SPLIT, ADD_SINK + STORE_SPLIT, "long_context and sinks"),
+    "values_after_narrow_keys": Mutation(
+        TILES, "start<kKeyDim, kValueDim>", "start<kValueDim, kValueDim>", "wide_keys"
+    ),
+    "team_for_keys_only": Mutation(GENERAL, "max(key_dim_, value_dim_)", "key_dim_", "different_widths"),
+    "tiles_larger_than_states": Mutation(
+        "attention.cu", "std::max(state_bytes, pass.variant.tile_bytes)", "state_bytes", "wide_keys", "shared memory"
+    ),
+    "rope_partner": Mutation(CACHE, "angle + args.num_angles", "angle + args.cache.key_dim / 2", "partial_rope"),
+    "rope_pack": Mutation(
+        "cache.cu", "args.num_angles % kRotaryPack == 0", "true", "partial_rope", "misaligned address"
+    ),
+    "size_of_first_layer": Mutation(CACHE, "block_bytes[blockIdx.y]", "block_bytes[0]", "copy_of_more"),
+    "sizes_of_later_layers": Mutation("cache.cu", "begin() + first", "begin()", "copy_of_more"),
+    "weight_offset": Mutation(ROWWISE, " + args.weight_offset", "", "an_offset"),
+    "gelu_for_gelu_tanh": Mutation(ROWWISE, "== Activation::kGelu)", ">= Activation::kGelu)", "test_activate"),
+    "empty_groups": Mutation(GROUPED, "[middle] <= row", "[middle] < row", "grouped_linear"),
+    "tiles_of_a_group": Mutation(GROUPED, "(row - args.group_starts[expert]) %", "row %", "grouped_linear"),
+    "barrier_in_grouped_linear": Mutation(GROUPED, "__syncthreads();", "", "grouped_linear"),
+    "barrier_after_staging": Mutation(DELTA, "__syncthreads();  // The tokens", "//", "delta_rule"),
+    "barrier_before_staging": Mutation(DELTA, "__syncthreads();  // Nobody", "//", "new_states"),
+    "decay_before_correction": Mutation(DELTA, "token.decay * dot(", "dot(", "delta_rule"),
+    "shared_key_heads": Mutation(
+        DELTA, "head / (args.value.num_heads / args.key.num_heads)", "head % args.key.num_heads", "delta_rule"
+    ),
 }
 
 # These change no result.
 STRAY_READS = {
     "bound_of_block_table": Mutation(GENERAL, "min(positions[k], key_end - 1)", "positions[k]", "test_block_sizes"),
     "bound_of_queries": Mutation(WORK, "min(row, num_rows - 1)", "row", "test_head_sizes"),
+    "bound_of_outputs": Mutation(
+        GROUPED, "min(first_output + j, args.weights.out_features - 1)", "first_output + j", "grouped_linear"
+    ),
 }
 
 

@@ -367,7 +367,7 @@ class KernelContract:
     @pytest.mark.parametrize("layout", WEIGHT_LAYOUTS)
     @pytest.mark.parametrize(
         ("counts", "out_features", "in_features"),
-        [((0, 1, 0, 0, 2, 0), 40, 264), ((5, 0, 4, 9), 7, 5), ((1, 3), 136, 24), ((70, 0, 33), 16, 16), ((0, 0), 8, 8)],
+        [((0, 1, 0, 0, 2, 0), 40, 264), ((5, 0, 1, 9), 7, 5), ((1, 3), 136, 24), ((70, 0, 33), 16, 16), ((0, 0), 8, 8)],
         ids=["sparse", "odd", "wide", "many", "none"],
     )
     def test_grouped_linear(self, ops, device, dtype, layout, counts, out_features, in_features):
