@@ -10,7 +10,7 @@ from hf_paged.ops.selfcheck import HeadShape, find_mismatch
 from tests.tiny import assert_matches_stock, model_pair, random_prompts, stock_rows, token_ids
 
 PROMPTS = random_prompts(5, 33, 17, 20)
-SHAPE = HeadShape(torch.bfloat16, num_heads=2, num_kv_heads=1, head_dim=64, block_size=16)
+CACHE = torch.bfloat16, 16, [HeadShape(num_heads=2, num_kv_heads=1, key_dim=64, value_dim=64)]
 
 
 @pytest.fixture(
@@ -34,8 +34,15 @@ def test_generate_equals_stock_under_preemption(device, shape, preemption, setti
     assert stats.preemptions > 0
 
 
+@pytest.mark.parametrize("kind", ["gemma2", "mixtral", "gpt_oss", "deepseek_v3", "qwen3_5_text"])
+def test_other_kinds_of_model(device, kind):
+    stock, paged = model_pair(kind, block_size=4)
+    assert_matches_stock(stock.to(device), paged.to(device), PROMPTS[::2], max_new_tokens=3, num_beams=2)
+    assert paged.engine.stats().backend == "cuda"
+
+
 def test_the_kernels_pass_their_first_use_check(device):
-    assert find_mismatch(selection.native_ops(device.type), device, SHAPE) is None
+    assert find_mismatch(selection.native_ops(device.type), device, *CACHE) is None
 
 
 @pytest.mark.parametrize("fault", [lambda result: result * 1.1, lambda result: result * torch.nan, lambda x: x.view(7)])
@@ -48,10 +55,10 @@ def test_kernels_that_fail_it_give_way_to_the_reference(monkeypatch, fault):
 
     monkeypatch.setattr(selection, "native_ops", lambda device_type: Faulty())
     monkeypatch.setattr(
-        selection, "_first_use_mismatch", lambda _, shape: find_mismatch(Faulty(), torch.device("cpu"), shape)
+        selection, "_first_use_mismatch", lambda _, *cache: find_mismatch(Faulty(), torch.device("cpu"), *cache)
     )
     with pytest.warns(RuntimeWarning, match="FAILED THEIR CHECK"):
-        assert selection.select_ops("auto", {torch.device("cuda", 0)}, SHAPE).name == "reference"
+        assert selection.select_ops("auto", {torch.device("cuda", 0)}, *CACHE).name == "reference"
 
 
 @pytest.mark.gpu

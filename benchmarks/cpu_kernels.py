@@ -1,4 +1,4 @@
-"""Times the CPU kernels on SmolLM2-135M's shapes in bfloat16: `python -m tests.ops.measure_cpu [THREADS]`."""
+"""Times the CPU kernels on SmolLM2-135M's shapes in bfloat16: `python -m benchmarks.cpu_kernels [THREADS]`."""
 
 import itertools
 import random
