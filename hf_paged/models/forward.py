@@ -37,11 +37,13 @@ class PackedForward:
         self._caller, self._spec, self._ops = caller, spec, ops
         self._watched, self._uses_kernels, self._has_fused = watched, uses_kernels, bool(fused)
         self._head = caller.model.get_output_embeddings()
-        stand_ins = self._stand_ins = caller.adapters()
+        self._stand_ins: dict[Any, Any] = {}
+        stand_ins = self._stand_ins
         for run in _consecutive(fused):
             stand_ins |= stack_stand_ins(ops, run)
         self.is_unobserved = True  # Whether nothing but stock code and our kernels runs outside the layers.
         self._visit(caller.model, is_in_layer=False)
+        stand_ins |= caller.adapters()  # After the visit, so that the modules inside them get kernels too.
         self._owns_logits = self.is_unobserved and self._head in stand_ins
         self._redirects = caller.probe_redirects(PAGED, stand_ins) if is_probe else caller.redirects(PAGED, stand_ins)
         self._is_spread = {layer.device for layer in spec.layers + spec.states} != {caller.device}

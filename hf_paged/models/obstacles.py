@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
+from hf_paged.models.adapters import check_adapter
 from hf_paged.models.errors import Unsupported
 from hf_paged.models.inspection import is_stock_function
 
@@ -21,6 +22,7 @@ def check_for_obstacles(model: Any, modules: list[nn.Module]) -> None:
         raise Unsupported("the attention function has been replaced; load the model with attn_implementation='sdpa'")
     for module in modules:
         _check_module(module)
+        check_adapter(module)
     if shard := vars(model).get("_paged_shard"):
         shard.check_whole(model)
 

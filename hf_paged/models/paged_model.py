@@ -192,8 +192,10 @@ def _layer_index(path: str) -> int:
 
 
 def _max_positions(limit: int | None, modules: dict[str, nn.Module]) -> int | None:
-    """The limit of a model that looks its positions up in a table. RoPE and ALiBi have none."""
-    if not limit:
+    """The limit of a model that looks its positions up in a table. RoPE has none, and ALiBi only in MPT."""
+    if fixed := next((x for x in modules.values() if "Wqkv" in x._modules and "max_seq_length" in vars(x)), None):
+        return int(vars(fixed)["max_seq_length"])
+    if not limit or any(hasattr(type(x), "make_weights") for x in modules.values()):  # XGLM's table grows.
         return None
     for path, module in modules.items():
         for name, table in chain(module._parameters.items(), module._buffers.items()):

@@ -115,6 +115,8 @@ def _record_attention(
         seen.layers.append(CacheLayer(shape, key.device))
         seen.written.append((key, value))
     span = (0, 0) if attention_mask is None else seen.spans[attention_mask]
+    if options.get("own_window"):  # From an adapter, for a window that the model's mask does not show.
+        span = options["own_window"], 0
     params = read_params(query, options, *span)._replace(sinks=None, alibi_slopes=None)
     seen.calls.append(AttentionCall(seen.names.get(module, ""), layer, writes, params))
     seen.stock_slots.append(seen.latest_slot)
