@@ -24,6 +24,7 @@ from hf_paged.distributed.tp_group import TPGroup
 from hf_paged.engine.core_client import CoreClient
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot, Snapshots
+from hf_paged.models.errors import Unsupported
 from hf_paged.models.model_input import ModelInput, ModelOutput
 from hf_paged.models.paged_model import PagedModel
 from hf_paged.models.spec import CacheLayout
@@ -41,7 +42,10 @@ def new_client(config: PagedConfig, model: Any) -> CoreClient:
     if (shard := shard_of(model)) is None:
         return CoreClient(config)
     with shard.tp_group.together():
-        return (Follower if shard.tp_group.rank else Leader)(config, model, shard)
+        try:
+            return (Follower if shard.tp_group.rank else Leader)(config, model, shard)
+        except Unsupported as cause:
+            raise ValueError(f"{cause}. Only the engine can run a sharded model; use tp_size=1") from None
 
 
 class _Announcer:

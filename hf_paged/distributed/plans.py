@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from hf_paged.distributed.sublayers import CannotSplit, Plan, Splitter, is_attention
+from hf_paged.distributed.sublayers import CannotSplit, Plan, Splitter, experts_layout, is_attention
 
 # OPT has no plan of its own.
 _OPT = {
@@ -39,11 +39,12 @@ def _plan(model: Any, splitter: Splitter) -> Plan:
     for module, styles in sorted(sublayers.items(), key=lambda item: not is_attention(item[0])):
         if is_attention(module):
             splitter.split_attention(module, styles)
-        elif not _is_stack_of_experts(module):
+        elif not experts_layout(module):
             splitter.split_mlp(module, styles, is_known=model.config.model_type == "opt")
     # Newer plans leave the experts to expert parallelism. They are most of the weights, so they are split all the same.
-    for module in filter(_is_stack_of_experts, decoder.modules()):
-        splitter.split_experts(module)
+    for module in decoder.modules():
+        if layout := experts_layout(module):
+            splitter.split_experts(module, layout)
     splitter.split_vocabulary(model.get_input_embeddings(), model.get_output_embeddings())
     return splitter.plan
 
@@ -57,15 +58,10 @@ def _sublayers(model: Any, decoder: nn.Module) -> dict[nn.Module, dict[str, str]
         prefix = re.sub(r"\.\d+\b", ".*", path)
         for name, part in (module._modules | module._parameters).items() if module in inside else ():
             style = styles.get(f"{prefix}.{name}")
-            is_split_elsewhere = isinstance(part, nn.Embedding) or _is_stack_of_experts(part)
+            is_split_elsewhere = isinstance(part, nn.Embedding) or experts_layout(part)
             if style and style not in _WHOLE_STYLES and part is not None and not is_split_elsewhere:
                 found[module][name] = style
     return found
-
-
-def _is_stack_of_experts(module: Any) -> bool:
-    """transformers gives its three-dimensional experts flags that say how their weights are laid out."""
-    return isinstance(module, nn.Module) and "is_transposed" in vars(module)
 
 
 def _check_for_states(model: Any, decoder: nn.Module) -> None:

@@ -70,6 +70,8 @@ class _Sources:
             name, pattern = rename_source_key(stored, renamings, converters, model.base_model_prefix, empties)
             if name not in empties and stored in empties:
                 name, pattern = stored, None
+            if pattern is not None and name in empties:
+                _check_sliceable(stored, self._converters[pattern])
             self._stored[name][pattern].append(stored)
 
     def pieces(self, name: str) -> list[_Piece]:
@@ -77,7 +79,7 @@ class _Sources:
         if not (found := self._stored.get(name)):
             return []
         whole = tuple(self._empties[name].shape)
-        pieces = self._converted(name, found) if None not in found else [self._piece(found[None][0])]
+        pieces = self._converted(found) if None not in found else [self._piece(found[None][0])]
         shape = tuple(max(part.stop for part in parts) for parts in zip(*(x.box for x in pieces), strict=True))
         if shape != whole:
             raise ValueError(f"{pieces[0].name} is {shape} in the checkpoint, but the config makes it {whole}")
@@ -85,15 +87,10 @@ class _Sources:
             raise ValueError(f"the checkpoint lacks a part of {name}; a sharded model cannot make up missing weights")
         return pieces
 
-    def _converted(self, name: str, found: dict[Any, list[str]]) -> list[_Piece]:
+    def _converted(self, found: dict[Any, list[str]]) -> list[_Piece]:
         rule = self._converters[next(iter(found))]
         steps = {type(step).__name__: step for step in rule.operations}
-        is_stacked = "MergeModulelist" in steps and steps["MergeModulelist"].dim == 0
-        if list(steps) not in (["MergeModulelist"] * is_stacked + last for last in ([], ["Concatenate"])):
-            raise ValueError(
-                f"{name} is converted as it loads ({', '.join(steps)}), which cannot be done in slices; load the model "
-                "once with tp_size=1 and call save_pretrained(..., save_original_format=False)"
-            )
+        is_stacked = "MergeModulelist" in steps
         dim, offset, pieces = steps["Concatenate"].dim if "Concatenate" in steps else 0, 0, []
         for pattern in rule.source_patterns:
             for index, stored in enumerate(found.get(pattern, ())):
@@ -107,6 +104,17 @@ class _Sources:
 
     def _piece(self, stored: str) -> _Piece:
         return _Piece(stored, [range(size) for size in self._checkpoint.shape(stored)])
+
+
+def _check_sliceable(stored: str, rule: Any) -> None:
+    """We can follow a rule that only stacks experts, or lays tensors end to end."""
+    steps = [type(step).__name__ for step in rule.operations]
+    is_known = steps in (["MergeModulelist"], ["Concatenate"], ["MergeModulelist", "Concatenate"])
+    if not is_known or (steps[0] == "MergeModulelist" and rule.operations[0].dim):
+        raise ValueError(
+            f"{stored} is converted as it loads ({', '.join(steps)}), which cannot be done in slices; load the model "
+            "once with tp_size=1 and call save_pretrained(..., save_original_format=False)"
+        )
 
 
 def _read(

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +47,22 @@ def is_attention(module: nn.Module) -> bool:
     return type(module).__name__.endswith(("Attention", "MLA"))
 
 
+class ExpertsLayout(NamedTuple):
+    has_gate: bool
+    has_bias: bool
+    is_transposed: bool
+    is_concatenated: bool  # Otherwise the rows of the gate and of the up projection alternate.
+
+
+def experts_layout(module: Any) -> ExpertsLayout | None:
+    """Of a module that stacks its experts in three dimensions. transformers gives all but Llama 4's these flags."""
+    if type(module).__name__ == "Llama4TextExperts":
+        return ExpertsLayout(has_gate=True, has_bias=False, is_transposed=True, is_concatenated=True)
+    if isinstance(module, nn.Module) and vars(module).keys() >= {*ExpertsLayout._fields}:
+        return ExpertsLayout(*(vars(module)[name] for name in ExpertsLayout._fields))
+    return None
+
+
 class Splitter:
     """Adds sublayers to `plan`. `styles` are those of the model's `tp_plan`, by the name of a child or a parameter."""
 
@@ -72,10 +88,14 @@ class Splitter:
             if (part := getattr(attention, name)) is output:
                 continue
             if name == "qkv_proj" and style in _MERGED_STYLES and _name(attention) in _STACKED_QKV:
-                rows = heads, shifted(kv_heads, num_heads), shifted(kv_heads, num_heads + num_kv_heads)
+                rows: tuple[range, ...] = (
+                    heads,
+                    shifted(kv_heads, num_heads),
+                    shifted(kv_heads, num_heads + num_kv_heads),
+                )
                 total = num_heads + 2 * num_kv_heads
             elif style in _INPUT_STYLES and name in (*_BY_QUERY, *_BY_KEY):
-                rows, total = ((kv_heads,), num_kv_heads) if name in _BY_KEY else ((heads,), num_heads)  # type: ignore[assignment]
+                rows, total = ((kv_heads,), num_kv_heads) if name in _BY_KEY else ((heads,), num_heads)
             else:
                 raise _unknown_style(attention, name, style)
             size, rest = divmod(len(part if isinstance(part, Tensor) else _linear(attention, name).weight), total)
@@ -103,28 +123,28 @@ class Splitter:
             self._cut_rows(mlp, name, _merged(part, width, count))
         self._cut_columns(output, part)
 
-    def split_experts(self, experts: Any) -> None:
+    def split_experts(self, experts: Any, layout: ExpertsLayout) -> None:
         """Every rank holds a slice of every expert, so the ranks have equal work however the tokens are routed."""
-        up = "gate_up_proj" if experts.has_gate else "up_proj"
+        up = "gate_up_proj" if layout.has_gate else "up_proj"
         for name, tensor in _unplanned(experts, dict.fromkeys((up, "down_proj", f"{up}_bias", "down_proj_bias"), "")):
             if tensor.numel() > 1:
                 raise CannotSplit(f"its experts have a part that we do not know ({_name(experts, name)})")
         if getattr(experts, "has_post_expert_norm", False):
             raise CannotSplit(f"{_name(experts)} normalizes each expert's result")
-        rows_dim, columns_dim = (2, 1) if experts.is_transposed else (1, 2)
-        width, count = experts.down_proj.shape[columns_dim], 1 + experts.has_gate
+        rows_dim, columns_dim = (2, 1) if layout.is_transposed else (1, 2)
+        width, count = experts.down_proj.shape[columns_dim], 1 + layout.has_gate
 
         def rows(part: range, width: int) -> tuple[range, ...]:
-            return _merged(part, width, count) if experts.is_concatenated else (scaled(part, count),)
+            return _merged(part, width, count) if layout.is_concatenated else (scaled(part, count),)
 
-        if experts.has_gate:
+        if layout.has_gate and hasattr(experts, "_apply_gate"):
             inner = _noise(3, 2 * _TRIAL_WIDTH)
             _check_parts(
                 experts, lambda part: experts._apply_gate(inner[:, Cut(1, rows(part, _TRIAL_WIDTH)).indices]).sum(1)
             )
         part, cuts = self._features(width), self.plan.cuts[experts]
         cuts[up], cuts["down_proj"] = Cut(rows_dim, rows(part, width)), Cut(columns_dim, (part,))
-        if experts.has_bias:
+        if layout.has_bias:
             cuts[f"{up}_bias"] = Cut(1, rows(part, width))
         self._sum(experts, "down_proj_bias")
 
@@ -170,7 +190,7 @@ def _check_mlp(mlp: nn.Module, styles: dict[str, str], copies: dict[str, int]) -
         if tensor.numel() > 1:  # Some activations learn a number or two.
             raise CannotSplit(f"{_name(mlp, name)} is not in its tp_plan")
     (output,) = styles.keys() - copies.keys()
-    others = {name: torch.full(x.shape, 0.5, device="cpu") for name, x in mlp.named_parameters() if x.numel() == 1}
+    others = {name: torch.full(x.shape, 0.5, device="cpu") for name, x in _tensors(mlp) if x.numel() == 1}
     others |= {f"{name}.bias": torch.zeros(1, device="cpu") for name in styles if getattr(mlp, name).bias is not None}
 
     def run(part: range) -> Tensor:
@@ -197,7 +217,8 @@ def _check_parts(module: nn.Module, run: Callable[[range], Tensor]) -> None:
 def _output_of(sublayer: nn.Module, styles: dict[str, str]) -> Any:
     outputs = [name for name, style in styles.items() if style in _OUTPUT_STYLES]
     if len(outputs) != 1 or len(styles) < 2:
-        raise CannotSplit(f"its tp_plan does not split {_name(sublayer)} into inputs and one output ({styles})")
+        parts = ", ".join(f"{name} {style}" for name, style in styles.items())
+        raise CannotSplit(f"its tp_plan does not split {_name(sublayer)} into inputs and one output ({parts})")
     return _linear(sublayer, outputs[0])
 
 
@@ -209,9 +230,13 @@ def _linear(owner: nn.Module, name: str) -> Any:
 
 def _unplanned(sublayer: nn.Module, styles: dict[str, str]) -> Iterator[tuple[str, Tensor]]:
     """The tensors that would stay whole, each with the name of the child that holds it."""
-    for path, tensor in chain(sublayer.named_parameters(), sublayer.named_buffers()):
+    for path, tensor in _tensors(sublayer):
         if (name := path.partition(".")[0]) not in styles:
             yield name, tensor
+
+
+def _tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    return chain(module.named_parameters(), module.named_buffers())
 
 
 def _merged(part: range, width: int, count: int) -> tuple[range, ...]:

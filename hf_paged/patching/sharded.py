@@ -115,4 +115,5 @@ class ShardLoader:
         from accelerate import init_empty_weights
 
         with init_empty_weights(include_buffers=False):
-            return transformers.AutoModelForCausalLM.from_config(deepcopy(config), dtype=dtype).eval()
+            build = transformers.AutoModelForCausalLM.from_config
+            return build(deepcopy(config), dtype=dtype, trust_remote_code=self._trusts_code).eval()
