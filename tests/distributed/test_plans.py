@@ -18,6 +18,7 @@ SMALL = {
     "num_key_value_heads": 2, "head_dim": 8, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": EOS,
 }  # fmt: skip
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 24}
+ROUTED = EXPERTS | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1}
 LATENT = {"kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "v_head_dim": 8}
 WINDOWS = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
 KINDS = {
@@ -30,10 +31,9 @@ KINDS = {
     "mixtral": {"num_local_experts": 4},
     "qwen3_moe": EXPERTS | {"num_experts": 12},  # Expert 10 sorts before expert 2 by name.
     "llama4_text": {"num_local_experts": 4, "intermediate_size_mlp": 40},  # Transposed experts.
-    # Latent attention, shared experts, and a buffer in the checkpoint.
-    "deepseek_v3": EXPERTS | LATENT | {"num_key_value_heads": 4, "n_routed_experts": 4, "n_group": 1, "topk_group": 1,
-                                       "first_k_dense_replace": 1},
-}  # fmt: skip
+    "glm4_moe": ROUTED,  # Shared experts, and a buffer in the checkpoint.
+    "deepseek_v2": ROUTED | LATENT | {"num_key_value_heads": 4},  # Latent attention.
+}
 FUSED = ("qwen3", "gemma3_text", "phi3", "gpt_neox", "mixtral", "qwen3_moe")
 
 
