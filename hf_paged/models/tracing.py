@@ -120,7 +120,9 @@ def _record_attention(
     if writes := layer == len(seen.layers):
         seen.layers.append(CacheLayer(shape, key.device))
         seen.written.append((key, value))
-    params = read_params(query, options, *spans[0])._replace(sinks=None, alibi_slopes=None)
+    # An adapter passes `own_window` for a window that the model's mask does not show.
+    span = (options["own_window"], 0) if options.get("own_window") else spans[0]
+    params = read_params(query, options, *span)._replace(sinks=None, alibi_slopes=None)
     seen.calls.append(AttentionCall(seen.names.get(module, ""), layer, writes, params))
     seen.stock_slots.append(seen.latest_slot)
     seen.latest_slot = None
