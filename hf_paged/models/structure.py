@@ -17,7 +17,8 @@ _IDLE_FIELDS = ("use_cache", "_name_or_path", "architectures", "transformers_ver
 
 def structure_of(modules: Iterable[nn.Module]) -> tuple[Any, ...]:
     """Equal for two states of a model only if one numerical check holds for both."""
-    parts, classes, configs = [], {}, {}
+    parts, configs = [], {}
+    classes: dict[type, None] = {}
     for module in modules:
         own, cls = vars(module), stock_class(module)
         classes[cls] = None

@@ -40,10 +40,10 @@ def admit(model: PagedModel, ops: Ops, block_size: int) -> None:
     if described and (mismatch := _mismatch(model, ops, block_size, described)):
         if is_new:
             warn(f"hf_paged runs this model's own layer code, which is slower: the fused path {mismatch}")
-        model.slow_layers[f"the fused path {mismatch}"] = [layer.index for layer in described]
+        model.slow_layers[f"the fused path {mismatch}"] = [layer.number for layer in described]
         described = []
     model.fused = [layer for layer in described if layer.module not in watched]
-    if hooked := [layer.index for layer in described if layer.module in watched]:
+    if hooked := [layer.number for layer in described if layer.module in watched]:
         model.slow_layers["there is a hook on it or inside it"] = hooked
     if hooked or not described:
         admit_unfused(model, block_size)

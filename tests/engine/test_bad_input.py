@@ -3,7 +3,8 @@ import torch
 
 from hf_paged import PagedConfig, Request
 from hf_paged.ops import selection
-from tests.tiny import assert_matches_stock, left_padded, model_pair, random_prompts, stock_rows, token_ids
+from tests.recorder import Recorder
+from tests.tiny import assert_matches_stock, left_padded, model_pair, random_prompts, served, stock_rows, token_ids
 
 PROMPTS = random_prompts(40, 9, 22)
 
@@ -14,10 +15,14 @@ PROMPTS = random_prompts(40, 9, 22)
         ([], {}, "empty"),
         ([5, 97], {}, "97 is outside the vocabulary of 97"),
         ([-1, 5], {}, "-1 is outside"),
-        ([5] * 250, {"max_new_tokens": 8}, "250 prompt tokens and 8 new ones go past the model's 256"),
+        (
+            [5] * 250,
+            {"max_new_tokens": 8, "min_new_tokens": 8},
+            "250 prompt tokens and 8 new ones go past the model's 256",
+        ),
         ([5] * 65, {"max_new_tokens": 1}, "need 5 blocks .* has 4"),
         ([5] * 40, {"max_new_tokens": 100, "min_new_tokens": 100}, "need 9 blocks .* has 4"),
-        ([5] * 20, {"max_new_tokens": 5, "num_beams": 4}, "need 5 blocks .* has 4"),
+        ([5] * 20, {"max_new_tokens": 5, "num_beams": 4, "eos_token_id": None}, "need 5 blocks .* has 4"),
     ],
 )
 def test_refused_at_once_with_the_numbers(prompt, settings, message):
@@ -45,7 +50,7 @@ def test_refused_at_once_with_the_numbers(prompt, settings, message):
         Request([5], num_beams=2, length_penalty="long"),
         Request([5], num_beams=10**9),
         Request([5], do_sample=True, num_return_sequences=10**9, max_new_tokens=1),
-        Request([5], max_new_tokens=10**15),
+        Request([5], max_new_tokens=10**15, eos_token_id=None),
         Request([5], do_sample=True, temperature=float("nan")),
         Request([5], eos_token_id="end"),
         Request([5], logits_processor=3),
@@ -129,3 +134,33 @@ def test_without_the_native_module_the_reference_serves_with_one_warning(monkeyp
     assert paged.engine.stats().backend == "reference"
     with pytest.raises(ValueError, match="no native module"):
         model_pair(backend="cpu")[1].generate(**left_padded(PROMPTS))
+
+
+@pytest.mark.parametrize("shape", ["llama-gqa", "opt"])
+@pytest.mark.parametrize("settings", [{}, {"num_beams": 2, "early_stopping": True}, {"prompt_lookup_num_tokens": 2}])
+def test_any_number_of_tokens_may_be_allowed(shape, settings):
+    stock, paged = model_pair(shape, num_blocks=40)
+    settings = settings | {"max_new_tokens": 10**9, "eos_token_id": list(range(3, 40))}
+    expected = stock_rows(stock, PROMPTS[1], **settings | {"max_new_tokens": 200})
+    assert token_ids(paged.engine.generate([Request(PROMPTS[1], **settings)])) == expected
+    assert served(paged, **left_padded(PROMPTS[1:2]), **settings)[:, 9:].tolist() == expected
+
+
+def test_a_streamer_may_allow_any_number_of_tokens():
+    stock, paged = model_pair()
+    inputs = left_padded(PROMPTS) | {"max_new_tokens": 10**9, "eos_token_id": list(range(3, 40))}
+    assert torch.equal(served(paged, **inputs, streamer=Recorder()), stock.generate(**inputs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "num_blocks", "message"),
+    [("llama-gqa", 4, "outgrown the cache's 4"), ("opt", 40, "model's 256 positions")],
+)
+@pytest.mark.parametrize("lookup", [None, 4])
+def test_a_text_that_never_ends_fails_alone(shape, num_blocks, message, lookup):
+    stock, paged = model_pair(shape, num_blocks=num_blocks)
+    endless = Request(PROMPTS[0], max_new_tokens=10**9, suppress_tokens=[2], prompt_lookup_num_tokens=lookup)
+    with pytest.raises(ValueError, match=message) as raised:
+        paged.engine.generate([endless, Request(PROMPTS[1], max_new_tokens=30)])
+    assert token_ids(raised.value.results[1:]) == stock_rows(stock, PROMPTS[1], max_new_tokens=30)
+    assert paged.engine.stats().blocks_used == 0

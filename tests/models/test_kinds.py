@@ -86,7 +86,7 @@ def test_a_hook_in_one_layer_slows_that_layer_only():
     for model in (stock, paged):
         model.model.layers[2].mlp.register_forward_hook(lambda _, __, output: -output)
     assert_matches_stock(stock, paged, PROMPTS, **LONG)
-    assert [layer.index for layer in paged.engine.snapshot().model.fused] == [0, 1, 3, 4]
+    assert [layer.number for layer in paged.engine.snapshot().model.fused] == [0, 1, 3, 4]
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2"])

@@ -50,7 +50,7 @@ def test_scores_and_logits_of_live_rows_are_stocks():
     inputs = left_padded(PROMPTS) | {"generation_config": config}
     got, want = served(paged, **inputs), stock.generate(**inputs)
     assert type(got) is type(want)
-    assert got.past_key_values is None
+    assert got.past_key_values.get_seq_length() == got.sequences.shape[1] - 1
     assert torch.equal(got.sequences, want.sequences)
     is_live = want.sequences[:, 19:].T != 0
     assert not is_live.all()
@@ -135,3 +135,20 @@ def test_a_streamer_may_use_the_model():
     expected = stock.generate(**INPUTS)
     assert torch.equal(served(paged, **INPUTS, streamer=streamer), expected)
     assert all(torch.equal(inner, expected) for inner in streamer.seen[:-1])
+
+
+def test_with_prompt_lookup_a_streamer_gets_rows_of_tokens():
+    stock, paged = model_pair()
+    inputs, seen = left_padded([[5, 6, 7] * 4]) | {"max_new_tokens": 30, "prompt_lookup_num_tokens": 3}, []
+    inputs["sequence_bias"] = [[[5, 6], 9.0], [[6, 7], 9.0], [[7, 5], 9.0]]
+
+    class Streamer:
+        put = seen.append
+
+        def end(self):
+            pass
+
+    text = served(paged, **inputs, streamer=Streamer())
+    assert torch.equal(torch.cat(seen, dim=1), text)
+    assert torch.equal(text, stock.generate(**inputs))
+    assert max(part.shape[1] for part in seen[1:]) == 4

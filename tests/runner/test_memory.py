@@ -67,6 +67,20 @@ def test_a_containers_limit_bounds_free_memory(tmp_path):
     assert free_host_bytes(tmp_path) > 5000
 
 
+@pytest.mark.parametrize("limited", ["", "outer", "outer/own"])
+@pytest.mark.parametrize(
+    ("entry", "hierarchy", "limit_file", "used"),
+    [("0:", "", "memory.max", "anon"), ("7:memory,cpu", "memory", "memory.limit_in_bytes", "total_rss")],
+)
+def test_the_limit_of_any_group_around_the_process_counts(tmp_path, limited, entry, hierarchy, limit_file, used):
+    (tmp_path / "membership").write_text(f"9:pids:/elsewhere\n{entry}:/outer/own\n")
+    for group in ("", "outer", "outer/own", "elsewhere"):
+        (folder := tmp_path / hierarchy / group).mkdir(exist_ok=True)
+        (folder / limit_file).write_text({limited: "5000", "elsewhere": "1"}.get(group, "9000"))
+        (folder / "memory.stat").write_text(f"{used} 1000\n")
+    assert free_host_bytes(tmp_path, tmp_path / "membership") == 4000
+
+
 def test_a_step_that_runs_out_of_memory_is_made_smaller():
     def refuse_wide_steps(module, inputs):
         if inputs[0].shape[1] > 10:

@@ -14,7 +14,7 @@ from hf_paged.ops.operands import Layer, LayerStack, Rope
 
 class FusedLayer(NamedTuple):
     module: nn.Module
-    index: int  # In the model's list of layers.
+    number: int  # In the model's list of layers.
     description: Layer
     uses_rope: bool
     previous: nn.Module | None  # The layer before it in the model's list.
