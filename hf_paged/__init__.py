@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from transformers import AutoTokenizer
 
     from hf_paged.config import PagedConfig
+    from hf_paged.diagnostics.explain import explain
     from hf_paged.engine.request import Request, Result
     from hf_paged.patching.patch import AutoModelForCausalLM, patch, unpatch
     from hf_paged.patching.pipelines import pipeline
@@ -21,6 +22,7 @@ __all__ = [
     "PagedKVCache",
     "Request",
     "Result",
+    "explain",
     "patch",
     "pipeline",
     "unpatch",
@@ -34,6 +36,7 @@ _HOMES = {
     "PagedKVCache": "hf_paged.runner.kv_cache",
     "Request": "hf_paged.engine.request",
     "Result": "hf_paged.engine.request",
+    "explain": "hf_paged.diagnostics.explain",
     "patch": "hf_paged.patching.patch",
     "pipeline": "hf_paged.patching.pipelines",
     "unpatch": "hf_paged.patching.patch",

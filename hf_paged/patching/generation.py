@@ -5,11 +5,12 @@ from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import wraps
 from typing import Any
-from weakref import ref
+from weakref import WeakKeyDictionary, ref
 
 from torch import Tensor
 from torch.compiler import is_compiling
-from transformers import GenerationMixin
+from transformers import GenerationMixin, LogitsProcessorList
+from transformers.utils import ModelOutput
 
 from hf_paged.config import PagedConfig
 from hf_paged.engine.core_client import CoreClient
@@ -20,10 +21,13 @@ from hf_paged.models.errors import Unsupported
 from hf_paged.models.mixins import Redirected, stock_class
 from hf_paged.models.step import current_step
 from hf_paged.notices import warn
+from hf_paged.patching.loop_call import LoopCall
+from hf_paged.patching.overrides import Overrides
 from hf_paged.patching.padded_call import PaddedCall
+from hf_paged.patching.private_names import find_incompatibility
 from hf_paged.patching.processors import PreparedProcessors
-from hf_paged.patching.request_builder import RequestBuilder
-from hf_paged.patching.requests import RequestTranslator
+from hf_paged.patching.rehearsal import OWN_LOOP, rehearsal
+from hf_paged.patching.request_overrides import CheckedTranslator
 from hf_paged.pickling import new_patched_model
 
 
@@ -33,9 +37,24 @@ class Deferral:
 
     snapshot: ModelSnapshot | None = None  # Kept from call to call, so that their prompts can share blocks.
     call: PaddedCall | None = None
+    num_calls: int = 0  # Of `generate()`, for this input.
 
 
 deferral: ContextVar[Deferral | None] = ContextVar("deferral", default=None)
+_incompatibilities: WeakKeyDictionary[CoreClient, str | None] = WeakKeyDictionary()
+
+
+def _replacement(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For an override of a private method. It steps aside if transformers is not as we know it."""
+    name = method.__name__
+
+    @wraps(getattr(GenerationMixin, name, method))  # Stock reads some of the signatures.
+    def replacement(self: "PagedGeneration", *args: Any, **kwargs: Any) -> Any:
+        if self._incompatibility:
+            return getattr(self._stock, name)(*args, **kwargs)
+        return method(self, *args, **kwargs)
+
+    return replacement
 
 
 class PagedGeneration(Redirected):
@@ -51,7 +70,7 @@ class PagedGeneration(Redirected):
         # An engine keeps its model alive. If the model kept the engine too, `del model` would not free the weights.
         client = self._paged_client
         if (engine := client.engine()) is None or engine.model is not self:
-            engine = Engine(self, client, RequestTranslator)
+            engine = PatchedEngine(self, client)
             client.engine = ref(engine)
         return engine
 
@@ -77,32 +96,34 @@ class PagedGeneration(Redirected):
 
     @wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        inputs = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
-        if isinstance(inputs, Tensor) and not inputs.numel() and kwargs.get("inputs_embeds") is None:
-            raise ValueError(f"the prompt is empty (input_ids has shape {tuple(inputs.shape)}); give at least 1 token")
-        if kwargs.get("custom_generate") is not None:
-            self._report_fallback("custom_generate brings its own decoding loop")
-        elif kwargs.get("cache_implementation") == "paged":
-            self._report_fallback("cache_implementation='paged' asks for transformers' own continuous batching")
-        return self._stock.generate(*args, **kwargs)
+        if rehearsing := rehearsal.get():
+            return rehearsing.holding_errors(self._paged_generate, args, kwargs)
+        return self._paged_generate(args, kwargs)
 
+    @_replacement
     def _sample(self, *args: Any, **kwargs: Any) -> Any:
-        return self._decode(self._stock._sample, *args, **kwargs)
+        return self._decode("_sample", *args, **kwargs)
 
+    @_replacement
     def _beam_search(self, *args: Any, **kwargs: Any) -> Any:
-        return self._decode(self._stock._beam_search, *args, **kwargs)
+        return self._decode("_beam_search", *args, **kwargs)
 
-    @wraps(GenerationMixin._assisted_decoding)  # Stock reads the signature.
+    @_replacement
     def _assisted_decoding(self, *args: Any, **kwargs: Any) -> Any:
-        return self._decode(self._stock._assisted_decoding, *args, **kwargs)
+        return self._decode("_assisted_decoding", *args, **kwargs)
 
+    @_replacement
     def _get_deprecated_gen_repo(self, *args: Any, **kwargs: Any) -> str | None:
         if repo := self._stock._get_deprecated_gen_repo(*args, **kwargs):
-            self._report_fallback(f"this decoding mode lives in {repo}")
+            self._fall_back(f"this decoding mode lives in {repo}; use greedy decoding, sampling or beam search")
         return repo
 
-    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> PreparedProcessors:
-        prepared = PreparedProcessors(self._stock._get_logits_processor(*args, **kwargs))
+    @_replacement
+    def _get_logits_processor(self, *args: Any, **kwargs: Any) -> Any:
+        processors = self._stock._get_logits_processor(*args, **kwargs)
+        if type(processors) is not LogitsProcessorList:  # A subclass's own container may do more than call its items.
+            return processors
+        prepared = PreparedProcessors(processors)
         prepared.callers = tuple(kwargs.get("logits_processor") or ())
         return prepared
 
@@ -110,48 +131,71 @@ class PagedGeneration(Redirected):
     def _stock(self) -> Any:
         return super()
 
+    @property
+    def _incompatibility(self) -> str | None:
+        """`patch` looks for one. A model that was unpickled, or made from a patched class, does so when first used."""
+        if self._paged_client not in _incompatibilities:
+            self._check_transformers()
+        return _incompatibilities[self._paged_client]
+
+    def _check_transformers(self) -> None:
+        _incompatibilities[self._paged_client] = find_incompatibility(self)
+
+    def _paged_generate(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        inputs = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+        if isinstance(inputs, Tensor) and not inputs.numel() and kwargs.get("inputs_embeds") is None:
+            raise ValueError(f"the prompt is empty (input_ids has shape {tuple(inputs.shape)}); give at least 1 token")
+        if cause := self._incompatibility or _bypass(kwargs):
+            self._fall_back(cause)
+            return self._stock.generate(*args, **kwargs)
+        if deferring := deferral.get():
+            deferring.num_calls += 1
+        counters = self._paged_client.counters
+        before = counters.steps, counters.fallbacks
+        outputs = self._stock.generate(*args, **kwargs)
+        # Anything else may be a stream, whose tokens are still to come.
+        is_complete = isinstance(outputs, Tensor | ModelOutput) and not (deferring or rehearsal.get())
+        if is_complete and (counters.steps, counters.fallbacks) == before and "generate" in Overrides(self).names:
+            self._fall_back(OWN_LOOP)
+        return outputs
+
     def _decode(
         self,
-        stock_loop: Callable[..., Any],
+        loop: str,
         input_ids: Tensor,
         logits_processor: Any,
         stopping_criteria: Any,
         generation_config: Any,
         **arguments: Any,
     ) -> Any:
+        asked = LoopCall(self, loop, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
+        if rehearsing := rehearsal.get():
+            return rehearsing.take(asked)
         deferring = deferral.get()
         try:
-            self._check_methods(stock_loop)
-            if not isinstance(logits_processor, PreparedProcessors):
-                raise Unsupported("the decoding loop was called directly")
-            snapshot = self.engine.snapshot(deferring.snapshot if deferring else None)
-            builder = RequestBuilder(
-                snapshot, generation_config, logits_processor, stopping_criteria, input_ids.shape[1]
-            )
-            call = PaddedCall(self.engine, builder, input_ids, arguments)
+            snapshot, call = asked.plan(self.engine, deferring.snapshot if deferring else None)
         except Unsupported as obstacle:
-            self._report_fallback(str(obstacle))
+            self._fall_back(str(obstacle))
             call = None
-        # `max_time` would count the wait for other inputs.
-        if call and deferring and not call.is_lockstep and generation_config.max_time is None:
+        # `max_time` would count the wait for other inputs. Token healing makes calls of its own, and reads them.
+        can_wait = call and not call.is_lockstep and generation_config.max_time is None
+        if can_wait and deferring and deferring.num_calls == 1:
             deferring.snapshot, deferring.call = snapshot, call
             return input_ids
         token = deferral.set(None)  # A `generate()` from inside this one is a call of its own.
         try:
             if call is None:
+                stock_loop = getattr(self._stock, loop)
                 return stock_loop(input_ids, logits_processor, stopping_criteria, generation_config, **arguments)
             with call.submitted():
                 return call.wait()
         finally:
             deferral.reset(token)
 
-    def _check_methods(self: Any, stock_loop: Any) -> None:
-        prepare = self.prepare_inputs_for_generation
-        if getattr(prepare, "__self__", None) is not self:
-            raise Unsupported("prompt tuning, or something else, has replaced prepare_inputs_for_generation")
-        for method in (prepare, stock_loop):
-            if not method.__module__.startswith("transformers."):
-                raise Unsupported(f"the model has its own {method.__name__}")
+    def _fall_back(self, cause: str) -> None:
+        if rehearsal.get():
+            raise Unsupported(cause)
+        self._report_fallback(cause)
 
     def _report_fallback(self, cause: str) -> None:
         client = self._paged_client
@@ -159,3 +203,24 @@ class PagedGeneration(Redirected):
         if cause not in client.reported_fallbacks:
             client.reported_fallbacks.add(cause)
             warn(f"hf_paged falls back to stock generate(): {cause}")
+
+
+class PatchedEngine(Engine):
+    """It does not look at its model through a transformers that has changed under us."""
+
+    def __init__(self, model: PagedGeneration, client: CoreClient) -> None:
+        super().__init__(model, client, CheckedTranslator)
+
+    def snapshot(self, earlier: ModelSnapshot | None = None) -> ModelSnapshot:
+        if not self._client.is_closed and (cause := self.model._incompatibility):
+            raise Unsupported(cause)
+        return super().snapshot(earlier)
+
+
+def _bypass(arguments: dict[str, Any]) -> str | None:
+    """Why stock would reach none of its own decoding loops."""
+    if arguments.get("custom_generate") is not None:
+        return "custom_generate brings its own decoding loop; leave it out"
+    if arguments.get("cache_implementation") == "paged":
+        return "cache_implementation='paged' asks for transformers' own continuous batching; leave it out"
+    return None

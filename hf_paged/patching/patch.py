@@ -8,6 +8,7 @@ from torch import nn
 from hf_paged.config import PagedConfig
 from hf_paged.distributed.clients import new_client
 from hf_paged.distributed.shard import shard_of
+from hf_paged.models.errors import Unsupported
 from hf_paged.models.mixins import add_mixin, remove_mixin
 from hf_paged.notices import warn
 from hf_paged.patching.generation import PagedGeneration
@@ -20,21 +21,22 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
     """Make this instance's `generate()` paged, and give it an `engine`. Patching again only applies a new config."""
     if paged_config is not None and not isinstance(paged_config, PagedConfig):
         raise TypeError(f"paged_config must be an hf_paged.PagedConfig, not {type(paged_config).__name__}")
-    inner = _unwrap(model)
+    inner = unwrap(model)
     if not _is_decoder(inner):
-        raise ValueError(_not_served(type(inner).__name__))
+        raise Unsupported(_not_served(type(inner).__name__))
     client = vars(inner).get("_paged_client")
     if client is None or paged_config not in (None, client.config):
         if client:
             client.close()
         inner._paged_client = new_client(paged_config or PagedConfig(), inner)
     add_mixin(inner, PagedGeneration)
+    inner._check_transformers()
     return model
 
 
 def unpatch(model: Model) -> Model:
     """Make it stock again, and free the pool. Requests that are still running fail."""
-    inner = _unwrap(model)
+    inner = unwrap(model)
     if shard_of(inner):
         raise ValueError("a sharded model cannot be made stock: each rank holds a slice of the weights. Use tp_size=1")
     if client := vars(inner).get("_paged_client"):
@@ -48,12 +50,12 @@ def unpatch(model: Model) -> Model:
 def check_served(config: Any) -> None:
     """Refuse an architecture before its weights are loaded."""
     if config.is_encoder_decoder:
-        raise ValueError(_not_served(config.model_type))
+        raise Unsupported(_not_served(config.model_type))
 
 
 def patch_if_served(model: Any, paged_config: PagedConfig | None) -> bool:
-    if not _is_decoder(_unwrap(model)):
-        warn(f"{_not_served(type(model).__name__)}; it stays stock")
+    if not _is_decoder(unwrap(model)):
+        warn(f"the model stays stock: {_not_served(type(model).__name__)}")
         return False
     patch(model, paged_config)
     return True
@@ -81,13 +83,13 @@ class AutoModelForCausalLM(transformers.AutoModelForCausalLM):
         return model
 
 
-def _unwrap(model: Any) -> Any:
+def unwrap(model: Any) -> Any:
     """The transformers model inside the wrappers of PEFT and `torch.compile`."""
     if "_orig_mod" in getattr(model, "_modules", ()):
-        return _unwrap(model._orig_mod)
+        return unwrap(model._orig_mod)
     if type(model).__name__ == "PeftMixedModel":
-        return _unwrap(model.base_model.model)
-    return _unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
+        return unwrap(model.base_model.model)
+    return unwrap(model.get_base_model()) if hasattr(type(model), "get_base_model") else model
 
 
 def _is_decoder(model: Any) -> bool:
@@ -96,4 +98,4 @@ def _is_decoder(model: Any) -> bool:
 
 
 def _not_served(name: str) -> str:
-    return f"hf_paged serves decoder-only language models, not {name}"
+    return f"hf_paged serves decoder-only language models, not {name}; use transformers itself for this one"

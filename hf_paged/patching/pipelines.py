@@ -9,9 +9,9 @@ from typing import Any
 import transformers
 
 from hf_paged.config import PagedConfig
-from hf_paged.models.mixins import stock_class
 from hf_paged.notices import warn
 from hf_paged.patching.generation import Deferral, deferral
+from hf_paged.patching.overrides import Overrides
 from hf_paged.patching.padded_call import PaddedCall
 from hf_paged.patching.patch import patch_if_served
 
@@ -87,7 +87,7 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
         state = Deferral()
         try:
             for item in inputs:
-                model_inputs, state.call = self.preprocess(item, **preprocess), None
+                model_inputs, state.call, state.num_calls = self.preprocess(item, **preprocess), None, 0
                 token = deferral.set(state)
                 try:
                     outputs = self.forward(copy(model_inputs), **forward)
@@ -115,10 +115,11 @@ class _Answered:
 
 
 def _can_defer(model: Any) -> bool:
-    """A subclass's own `generate()` must see the real outputs, so its calls run one at a time."""
-    return (
-        hasattr(model, "engine") and stock_class(model.engine.model).generate is transformers.GenerationMixin.generate
-    )
+    """Someone else's `generate()` must see the real outputs, so its calls run one at a time. PEFT's never looks."""
+    if not hasattr(model, "engine"):
+        return False
+    home = getattr(model.generate, "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] in ("hf_paged", "peft") and "generate" not in Overrides(model.engine.model).names
 
 
 class _SizedResults:

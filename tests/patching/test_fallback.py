@@ -13,7 +13,7 @@ import hf_paged
 from tests.tiny import left_padded, model_pair, random_prompts, served, stock_model
 
 INPUTS = left_padded(random_prompts(7)) | {"max_new_tokens": 5}
-CACHE = "past_key_values"
+DYNAMIC_ROPE = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
 
 
 def assert_falls_back(stock, paged, cause, make_inputs):
@@ -25,8 +25,14 @@ def assert_falls_back(stock, paged, cause, make_inputs):
     torch.manual_seed(0)
     want = stock.generate(**make_inputs())
     assert torch.equal(getattr(got, "sequences", got), getattr(want, "sequences", want))
-    (message,) = [str(warning.message) for warning in caught if "falls back" in str(warning.message)]
-    assert cause in message
+    (warning,) = [warning for warning in caught if "falls back" in str(warning.message)]
+    assert cause in str(warning.message)
+    assert warning.filename == __file__
+    explanation = hf_paged.explain(paged, **make_inputs())
+    assert explanation.path == "stock"
+    (reason,) = explanation.reasons
+    assert cause in reason
+    assert "; " in reason
     stats = paged.engine.stats()
     assert (stats.fallbacks, stats.steps) == (2, 0)
 
@@ -34,12 +40,9 @@ def assert_falls_back(stock, paged, cause, make_inputs):
 @pytest.mark.parametrize(
     ("cause", "make_settings"),
     [
-        ("output_hidden_states", lambda: {"output_hidden_states": True, "return_dict_in_generate": True}),
         ("output_attentions", lambda: {"output_attentions": True, "return_dict_in_generate": True}),
-        ("own cache", lambda: {CACHE: transformers.DynamicCache(), "do_sample": True}),
         ("assistant_model", lambda: {"assistant_model": stock_model(seed=1)}),
         ("guidance_scale", lambda: {"guidance_scale": 2.0}),
-        ("cache_implementation", lambda: {"cache_implementation": "static"}),
         ("padded on the right", lambda: {"attention_mask": torch.tensor([[1] * 6 + [0]])}),
         ("position_ids", lambda: {"position_ids": torch.arange(7)[None] * 2}),
         ("custom_generate", lambda: {"custom_generate": lambda model, input_ids, **kwargs: input_ids + 1}),
@@ -49,27 +52,32 @@ def test_rare_modes(cause, make_settings):
     assert_falls_back(*model_pair(), cause, lambda: INPUTS | make_settings())
 
 
-@pytest.mark.parametrize(
-    ("cause", "shape", "overrides"),
-    [
-        ("dynamic RoPE", "llama-gqa", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
-        ("sliding window", "mistral", {"sliding_window": 10}),
-        ("sliding window", "qwen2", {"use_sliding_window": True, "sliding_window": 10, "max_window_layers": 1}),
-        ("dropout", "opt", {}),
-        ("dropout", "llama-gqa", {"attention_dropout": 0.5}),
-    ],
-)
-def test_rare_models(cause, shape, overrides):
+@pytest.mark.parametrize(("shape", "overrides"), [("opt", {}), ("llama-gqa", {"attention_dropout": 0.5})])
+def test_live_dropout(shape, overrides):
     stock = stock_model(shape, **overrides).train()
     paged = hf_paged.patch(copy.deepcopy(stock))
-    assert_falls_back(stock, paged, cause, lambda: INPUTS | {"do_sample": True})
-    with pytest.raises(ValueError, match=cause):
+    assert_falls_back(stock, paged, "dropout", lambda: INPUTS | {"do_sample": True})
+    with pytest.raises(ValueError, match="dropout"):
         paged.engine.generate([hf_paged.Request([5] * 7)])
 
 
-def test_a_sequence_that_just_fits_the_window_is_served():
-    stock = stock_model("mistral", sliding_window=11)
+@pytest.mark.parametrize(
+    ("shape", "overrides"),
+    [
+        ("llama-gqa", {"rope_parameters": DYNAMIC_ROPE, "max_position_embeddings": 8}),
+        ("mistral", {"sliding_window": 4}),
+        ("mistral", {"sliding_window": 11}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    ],
+)
+def test_windows_and_dynamic_rope_are_served(shape, overrides):
+    stock = stock_model(shape, **overrides)
     assert torch.equal(served(hf_paged.patch(copy.deepcopy(stock)), **INPUTS), stock.generate(**INPUTS))
+
+
+def test_a_static_cache_asks_only_for_speed_and_is_served():
+    stock, paged = model_pair()
+    assert torch.equal(served(paged, **INPUTS, cache_implementation="static"), stock.generate(**INPUTS))
 
 
 def test_lockstep_rows_that_do_not_fit_together():
@@ -77,11 +85,11 @@ def test_lockstep_rows_that_do_not_fit_together():
     assert_falls_back(*model_pair(num_blocks=4), "all rows", lambda: inputs)
 
 
-def test_a_replaced_attention_forward():
+def test_a_replaced_attention_forward_is_served():
     stock, paged = model_pair()
     for model in (stock, paged):
         model.model.layers[0].self_attn.forward = lambda hidden_states, **kwargs: (hidden_states, None)
-    assert_falls_back(stock, paged, "replaced", lambda: INPUTS | {"use_cache": False})
+    assert torch.equal(served(paged, **INPUTS), stock.generate(**INPUTS, use_cache=False))
 
 
 def test_prompt_tuning():
@@ -124,15 +132,17 @@ def test_a_custom_attention_function():
     stock, paged = model_pair()
     for model in (stock, paged):
         model.set_attn_implementation("halved")
-    assert_falls_back(stock, paged, "attention or RoPE function", lambda: INPUTS)
+    assert_falls_back(stock, paged, "attention function", lambda: INPUTS)
 
 
-def test_a_replaced_rope_function(monkeypatch):
+def test_a_replaced_rope_function_is_served(monkeypatch):
     source = transformers.models.llama.modeling_llama
     monkeypatch.setattr(
         source, "apply_rotary_pos_emb", functools.wraps(source.apply_rotary_pos_emb)(lambda q, k, *_: (q, k))
     )
-    assert_falls_back(*model_pair(), "attention or RoPE function", lambda: INPUTS)
+    stock, paged = model_pair()
+    assert torch.equal(served(paged, **INPUTS), stock.generate(**INPUTS))
+    assert "RoPE function" in hf_paged.explain(paged).reasons[0]
 
 
 @pytest.mark.parametrize(

@@ -76,8 +76,68 @@ def test_fallbacks_and_stocks_own_pipeline_work():
     plain = transformers.pipeline("text-generation", paged.model, tokenizer=paged.tokenizer)
     assert plain(TEXTS, **GREEDY, batch_size=3) == stock(TEXTS, **GREEDY)
     assert paged.model.engine.stats().steps == 6
-    with pytest.warns(UserWarning, match="guidance_scale"):
+    with pytest.warns(UserWarning, match="guidance_scale") as caught:
         assert paged(TEXTS, **GREEDY, guidance_scale=2.0) == stock(TEXTS, **GREEDY, guidance_scale=2.0)
+    assert [warning.filename for warning in caught if "falls back" in str(warning.message)] == [__file__]
+
+
+def reversing(generate):
+    return lambda *args, **kwargs: generate(*args, **kwargs).flip(1)
+
+
+@pytest.mark.parametrize("place", ["subclass", "instance", "mixin"])
+def test_an_own_generate_sees_the_real_outputs(place, monkeypatch):
+    stock, paged = pipelines()
+    if place == "mixin":
+        monkeypatch.setattr(transformers.GenerationMixin, "generate", reversing(transformers.GenerationMixin.generate))
+    for model in (stock.model, hf_paged.unpatch(paged.model)):
+        if place == "subclass":
+            model.__class__ = type("Own", (type(model),), {"generate": reversing(type(model).generate)})
+        elif place == "instance":
+            model.generate = reversing(model.generate)
+    hf_paged.patch(paged.model)
+    assert paged(TEXTS, **GREEDY, return_tensors=True) == stock(TEXTS, **GREEDY, return_tensors=True)
+    stats = paged.model.engine.stats()
+    assert (stats.steps, stats.fallbacks) == (18, 0)
+
+
+def test_a_generate_that_only_calls_super_keeps_the_one_batch():
+    class Own(transformers.LlamaForCausalLM):
+        def generate(self, *args, **kwargs):
+            return super().generate(*args, **kwargs)
+
+    stock, paged = pipelines()
+    hf_paged.unpatch(paged.model).__class__ = Own
+    hf_paged.patch(paged.model)
+    assert paged(TEXTS, **GREEDY) == stock(TEXTS, **GREEDY)
+    assert paged.model.engine.stats().steps == 6
+
+
+def test_an_own_logits_processor_method_is_honoured():
+    class Own(transformers.LlamaForCausalLM):
+        def _get_logits_processor(self, *args, **kwargs):
+            processors = super()._get_logits_processor(*args, **kwargs)
+            processors.append(transformers.RepetitionPenaltyLogitsProcessor(0.2))
+            return processors
+
+    stock, paged = pipelines()
+    plain = stock(TEXTS, **GREEDY)
+    stock.model.__class__ = hf_paged.unpatch(paged.model).__class__ = Own
+    hf_paged.patch(paged.model)
+    assert paged(TEXTS, **GREEDY) == stock(TEXTS, **GREEDY) != plain
+    assert paged.model.engine.stats().fallbacks == 0
+
+
+def test_a_call_that_stock_makes_while_it_prepares_is_not_put_off():
+    class Own(transformers.LlamaForCausalLM):
+        def heal_tokens(self, input_ids, tokenizer=None):
+            return self.generate(input_ids, max_new_tokens=1)[:, 1:]
+
+    stock, paged = pipelines()
+    stock.model.__class__ = hf_paged.unpatch(paged.model).__class__ = Own
+    hf_paged.patch(paged.model)
+    assert paged(TEXTS, **GREEDY, token_healing=True) == stock(TEXTS, **GREEDY, token_healing=True)
+    assert paged.model.engine.stats().fallbacks == 0
 
 
 def test_inputs_read_after_a_change_of_weights_see_nothing_of_the_old():
