@@ -1,6 +1,9 @@
 import copy
 import gc
 import io
+import pickle
+import random
+import threading
 import weakref
 
 import accelerate
@@ -10,10 +13,22 @@ import torch
 import transformers
 
 import hf_paged
-from tests.tiny import assert_matches_stock, left_padded, model_pair, random_prompts, served, stock_model, stock_rows
+from tests.tiny import (
+    EOS,
+    PAD,
+    VOCAB,
+    assert_matches_stock,
+    left_padded,
+    model_pair,
+    random_prompts,
+    served,
+    stock_model,
+    stock_rows,
+)
 
 PROMPTS = random_prompts(40, 7, 18)
 SHORT = {"max_new_tokens": 6}
+SPECIAL = {"pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": EOS}
 
 
 def loss_and_gradients(model):
@@ -70,13 +85,26 @@ def test_saving_and_loading(tmp_path):
     assert_matches_stock(stock, hf_paged.AutoModelForCausalLM.from_pretrained(tmp_path / "paged"), PROMPTS, **SHORT)
 
 
-def test_another_architecture_stays_stock(tmp_path):
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1, vocab_size=9))
-    with pytest.raises(ValueError, match="not GPT2LMHeadModel"):
-        hf_paged.patch(model)
-    model.save_pretrained(tmp_path)
-    with pytest.warns(UserWarning, match="stays stock"):
-        assert type(hf_paged.AutoModelForCausalLM.from_pretrained(tmp_path)) is type(model)
+def test_another_decoder_is_served(tmp_path):
+    config = transformers.GPT2Config(n_layer=2, n_embd=16, n_head=2, vocab_size=VOCAB, initializer_range=0.3, **SPECIAL)
+    torch.manual_seed(0)
+    stock = transformers.GPT2LMHeadModel(config).eval()
+    stock.save_pretrained(tmp_path)
+    assert_matches_stock(stock, hf_paged.AutoModelForCausalLM.from_pretrained(tmp_path), PROMPTS, **SHORT)
+
+
+def test_what_is_not_a_decoder_stays_stock():
+    config = transformers.T5Config(vocab_size=9, d_model=8, d_kv=8, d_ff=8, num_layers=1, num_heads=1)
+    with pytest.raises(ValueError, match="not T5ForConditionalGeneration"):
+        hf_paged.patch(transformers.T5ForConditionalGeneration(config))
+
+
+def test_loading_what_is_not_a_decoder_warns_at_the_callers_line(tmp_path):
+    stock_model(is_encoder_decoder=True).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="stays stock") as caught:
+        model = hf_paged.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(model) is transformers.LlamaForCausalLM
+    assert [warning.filename for warning in caught if "hf_paged" in str(warning.message)] == [__file__]
 
 
 @pytest.mark.parametrize(
@@ -107,8 +135,12 @@ def test_train_mode_with_checkpointing_and_no_dropout_is_served():
 def test_float64_takes_the_reference_backend():
     stock, paged = model_pair()
     served(paged, **left_padded(PROMPTS), **SHORT)
-    with pytest.warns(UserWarning, match="reference backend"):
-        assert_matches_stock(stock.double(), paged.double(), PROMPTS, **SHORT)
+    with pytest.warns(UserWarning, match="reference backend") as caught:
+        for _ in range(2):
+            outputs = paged.double().generate(**left_padded(PROMPTS[:1]), **SHORT)
+    assert [warning.filename for warning in caught if "reference backend" in str(warning.message)] == [__file__]
+    assert torch.equal(outputs, stock.double().generate(**left_padded(PROMPTS[:1]), **SHORT))
+    assert_matches_stock(stock, paged, PROMPTS, **SHORT)
 
 
 def test_inference_mode_leaves_nothing_behind():
@@ -235,3 +267,71 @@ def test_a_stream_goes_on_with_the_weights_that_it_finds(frozen_weights):
         parameter.data = -parameter.data
     expected = stock_rows(stock, [*PROMPTS[0], first], max_new_tokens=8, eos_token_id=None)
     assert [[token.token_id for token in stream]] == expected
+
+
+def test_the_forward_compiles_to_one_graph_after_a_call():
+    stock, paged = model_pair()
+    served(paged, **left_padded(PROMPTS), **SHORT)
+    input_ids = torch.tensor(PROMPTS[1:2])
+    compiled = torch.compile(paged, fullgraph=True, backend="eager")
+    with torch.no_grad():
+        assert torch.equal(compiled(input_ids, use_cache=False).logits, stock(input_ids, use_cache=False).logits)
+    assert_matches_stock(stock, compiled, PROMPTS, **SHORT)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
+def test_a_copy_made_after_a_call_works_beside_the_original(duplicate):
+    stock, paged = model_pair()
+    served(paged, **left_padded(PROMPTS), **SHORT)
+    twin, input_ids = duplicate(paged), torch.tensor(PROMPTS[1:2])
+    assert twin.engine.stats().steps == 0
+    for model in (twin, paged):
+        assert_matches_stock(stock, model, PROMPTS, **SHORT)
+        assert torch.equal(model(input_ids).logits, stock(input_ids).logits)
+    assert torch.equal(duplicate(paged.model)(input_ids)[0], stock.model(input_ids)[0])
+
+
+def test_a_forward_on_another_thread_during_a_step_is_stock():
+    stock, paged = model_pair()
+    input_ids, logits, generating = torch.tensor(PROMPTS[1:2]), [], threading.current_thread()
+
+    def forward_elsewhere(*_):
+        if threading.current_thread() is generating:
+            other = threading.Thread(target=lambda: logits.append(paged(input_ids).logits))
+            other.start()
+            other.join()
+
+    paged.model.layers[0].register_forward_hook(forward_elsewhere)
+    assert_matches_stock(stock, paged, PROMPTS, **SHORT)
+    assert len(logits) == paged.engine.stats().steps
+    assert all(torch.equal(seen, stock(input_ids).logits) for seen in logits)
+
+
+def test_a_hook_may_call_the_model_itself():
+    stock, paged = model_pair()
+    input_ids, logits, inside = torch.tensor(PROMPTS[1:2]), [], threading.Lock()
+
+    def call_again(*_):
+        if inside.acquire(blocking=False):
+            logits.append(paged(input_ids).logits)
+            inside.release()
+
+    paged.model.layers[0].register_forward_hook(call_again)
+    assert_matches_stock(stock, paged, PROMPTS, **SHORT)
+    assert len(logits) == paged.engine.stats().steps
+    assert all(torch.equal(seen, stock(input_ids).logits) for seen in logits)
+
+
+def test_the_probe_leaves_no_trace():
+    _, paged = model_pair()
+    fired = []
+    for module in (paged, paged.model.embed_tokens, paged.model.layers[0], paged.lm_head):
+        module.register_forward_pre_hook(lambda *_: fired.append("before"))
+        module.register_forward_hook(lambda *_: fired.append("after"))
+    states = torch.get_rng_state(), random.getstate()
+    assert set(paged.engine.snapshot().model.findings.mismatches) == {"fused", "general"}
+    assert fired == []
+    assert torch.equal(torch.get_rng_state(), states[0])
+    assert random.getstate() == states[1]
+    stats = vars(paged.engine.stats())
+    assert {name for name, value in stats.items() if value} == {"backend", "blocks_total"}
