@@ -30,6 +30,8 @@ NOT_TRANSFORMERS = {
     *("_stock_class", "_bias"),  # One of ours, and the end of a name.
     "_name_or_path",  # It is theirs, but we only leave it out of a comparison.
 }
+# Adapters call these methods of single models. Without one the probe fails, and only that model falls back.
+PROBED = {"_attn", "_reshape"}
 
 
 def private_names_in_use():
@@ -55,7 +57,7 @@ def private_names_in_use():
 
 def test_every_private_name_that_we_use_is_checked():
     torchs = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch.nn.modules.module)}
-    known = LISTED | torchs | NOT_TRANSFORMERS
+    known = LISTED | torchs | NOT_TRANSFORMERS | PROBED
     used = private_names_in_use()
     unknown = {name: place for name, place in used.items() if name not in known and not name.startswith("_paged")}
     assert unknown == {}, "list transformers' names in patching/private_names.py, and others in NOT_TRANSFORMERS"
