@@ -47,8 +47,9 @@ def load_slices(model: Any, plan: Plan, checkpoint: Checkpoint, device: torch.de
         else:
             cut = plan.cuts.get(module, {}).get(kind)
             part = _read(checkpoint, pieces, empty.shape, cut, _dtype_of(model, name, empty.dtype), device)
-        is_plain = part is None or kind in module._buffers
-        setattr(module, kind, part if is_plain else nn.Parameter(part, requires_grad=False))
+        if part is not None and kind in module._parameters:
+            part = nn.Parameter(part, requires_grad=False)
+        setattr(module, kind, part)
         if is_tied and name == head_name and torch.equal(head.weight, embedding.weight):
             head.weight = embedding.weight
         del part

@@ -30,7 +30,7 @@ def check_adapter(module: nn.Module) -> None:
     if attention_adapter(module) is None:
         return
     # Stock shows attention weights to the hooks on these, and the engine never computes any.
-    skipped = [module, *(x for name, x in module._modules.items() if name in ("attn_dropout", "attention_dropout"))]
+    skipped = [module, *(x for name, x in module.named_children() if name in ("attn_dropout", "attention_dropout"))]
     if has_global_hooks() or any(map(hook_ids, skipped)):
         raise Unsupported(
             f"a hook watches {type(module).__name__}, whose code the engine replaces; hook its projections or the "
