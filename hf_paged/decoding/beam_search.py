@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass
+from itertools import chain
 from math import inf
 from operator import attrgetter
 from typing import NamedTuple
@@ -9,12 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hf_paged.decoding.beam_ranking import Ranking, rank
 from hf_paged.decoding.choice import Candidates, TokenQuery, random_bits
 from hf_paged.decoding.sampling_params import FinishReason, SamplingParams
+from hf_paged.decoding.slices import row_slices
+from hf_paged.decoding.step import Step
 from hf_paged.decoding.strategy import Continuation, DecodingStrategy, OutputRow, Prompt
 
 # Stock adds this to the score of a beam that only fills a place. It is finite, so it still beats a banned token.
 _FILLER = -1e9
+# Merging each beam's own best tokens in Python is quadratic in the width. It is the quicker way while they are few in
+# all, or on a CPU while each beam's are a small share of the vocabulary, which it saves us from passing over again.
+_MAX_MERGED = 256
+_MAX_MERGED_SHARE = 1 / 256
 
 
 @dataclass(frozen=True)
@@ -26,33 +34,11 @@ class BeamParams:
     sort_draws: bool  # Whether sampled candidates rank by score, or in the order drawn.
 
 
-class _Link(NamedTuple):
-    """One step of a beam, linked to the step before, so that beams share the record of their common past."""
-
-    logprob: float
-    parent_row: int
-    previous: "_Link | None"
-
-
-class _Beam(NamedTuple):
-    total: float
-    tokens: "array[int]"  # The prompt's, then the new ones.
-    last: _Link | None = None
-
-    def extended(self, token_id: int, logprob: float, own_row: int) -> "_Beam":
-        return _Beam(self.total + logprob, self.tokens + array("i", [token_id]), _Link(logprob, own_row, self.last))
-
-    def links(self) -> list[_Link]:
-        link, links = self.last, []
-        while link is not None:
-            links.append(link)
-            link = link.previous
-        return links[::-1]
-
-
 class _Finished(NamedTuple):
     score: float
-    beam: _Beam
+    tokens: "array[int]"
+    row: int  # Of the beam that its last token continued.
+    logprob: float  # Of its last token.
     reason: FinishReason
 
 
@@ -62,117 +48,153 @@ class BeamSearch(DecodingStrategy):
     def __init__(self, prompts: list[Prompt], params: SamplingParams, beam_params: BeamParams) -> None:
         super().__init__(prompts, params, beam_params.num_beams)
         self._rules = beam_params
-        self._beams = [
-            _Beam(_FILLER if beam else 0.0, prompt.tokens)
-            for prompt in prompts
-            for beam in range(beam_params.num_beams)
-        ]
+        # By row: each beam's total, its tokens with the prompt's, and its place among the candidates.
+        self._totals = [_FILLER if beam else 0.0 for _ in prompts for beam in range(beam_params.num_beams)]
+        self._tokens = [prompts[source].tokens for source in self.sources]
+        self._places = list(range(len(self.sources)))
+        # By step, then by row: the row of the parent, and the log-probability of the token.
+        self._past: list[tuple[array[int], array[float]]] = []
         self._finished: list[list[_Finished]] = [[] for _ in prompts]
         self._done = [False] * len(prompts)
-        # Whether the picks can come straight from the logits, with no pass of our own over the vocabulary.
-        self._is_raw = not (params.process or params.keep_scores or params.keep_logits) and params.seed is None
-        self._noiseless: Tensor | None = None
+        self._is_raw = True  # Whether the picks come straight from the logits, and so are not yet normalized.
+        self._ranked: list[Ranking] | None = None  # Each prompt's candidates, if `query` has found them itself.
 
     def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
-        params, num_rows = self.params, len(self._beams)
-        if self._is_raw:
+        params, rules, num_rows = self.params, self._rules, len(self._totals)
+        banned = params.banned_at(self.num_steps)
+        merges = params.seed is None and (
+            rules.num_beams * rules.num_candidates <= _MAX_MERGED
+            or (logits.is_cpu and rules.num_candidates <= logits.shape[1] * _MAX_MERGED_SHARE)
+        )
+        self._is_raw = merges and not (params.process or params.keep_scores or params.keep_logits)
+        if not self._is_raw:
+            scores = logits[first_row : first_row + num_rows]
+            self._process(scores)
+        if merges:
             # A ban comes after the softmax here, so banned tokens stay in the logits and are skipped among the picks.
-            return [
-                TokenQuery(self._rules.num_candidates + len(self.params.banned_at(self.num_steps)), normalized=True)
-            ] * num_rows
-        own_logits = logits[first_row : first_row + num_rows]
+            return [TokenQuery(rules.num_candidates + len(banned), normalized=self._is_raw)] * num_rows
+        if banned:
+            scores.index_fill_(1, torch.tensor(banned, device=scores.device), -inf)
+        self._ranked = [self._rank(index, scores) for index in range(len(self.prompts))]
+        return [TokenQuery(num_candidates=0)] * num_rows
+
+    def _process(self, scores: Tensor) -> None:
+        """Turn logits into processed log-probabilities, in place."""
+        params = self.params
         if params.keep_logits:
-            self._keep(self.logits, own_logits)
-        scores = own_logits.log_softmax(-1)
+            self._keep(self.logits, scores)
+        for rows in row_slices(scores):
+            rows.copy_(rows.log_softmax(-1))
         if params.process:
-            scores = params.process(self._histories(self._beams), scores)
+            params.process.apply(scores)
         if params.keep_scores:
             self._keep(self.scores, scores)
-        own_logits.copy_(scores)
-        if params.seed is not None:
-            self._noiseless = scores
-            self._add_gumbel_noise(own_logits, params.seed)
-        return [TokenQuery(self._rules.num_candidates + len(self.params.banned_at(self.num_steps)))] * num_rows
 
-    def _add_gumbel_noise(self, scores: Tensor, seed: int) -> None:
-        """The best noisy scores are then a draw without replacement."""
-        for prompt, rows in zip(self.prompts, scores.split(self._rules.num_beams), strict=True):
-            generator = torch.Generator(rows.device).manual_seed(random_bits(seed, prompt.index, self.num_steps))
-            rows.sub_(torch.empty_like(rows).exponential_(generator=generator).clamp_(min=1e-30).log_())
+    def _rank(self, index: int, scores: Tensor) -> Ranking:
+        rules, seed, generator = self._rules, self.params.seed, None
+        if seed is not None:
+            bits = random_bits(seed, self.prompts[index].index, self.num_steps)
+            generator = torch.Generator(scores.device).manual_seed(bits)
+        own = slice(index * rules.num_beams, (index + 1) * rules.num_beams)
+        return rank(scores[own], self._totals[own], own.start, rules.num_candidates, generator, not rules.sort_draws)
+
+    def _merge(self, index: int, picks: list[Candidates]) -> Ranking:
+        rules, banned = self._rules, self.params.banned_at(self.num_steps)
+        candidates = []
+        for row in range(index * rules.num_beams, (index + 1) * rules.num_beams):
+            token_ids, scores, logsumexp = picks[row]
+            total, shift = self._totals[row], logsumexp if self._is_raw else 0.0
+            for token_id, score in zip(token_ids[: rules.num_candidates + len(banned)], scores, strict=False):
+                logprob = -inf if token_id in banned else score - shift
+                candidates.append((-(total + logprob), row, token_id, logprob))
+        candidates.sort()
+        costs, rows, best_ids, logprobs = zip(*candidates[: rules.num_candidates], strict=True)
+        return Ranking([-cost for cost in costs], list(rows), list(best_ids), list(logprobs))
 
     def advance(self, picks: list[Candidates]) -> list[Continuation]:
-        per_prompt = [self._candidates(index, picks) for index in range(len(self.prompts))]
+        per_prompt = self._ranked or [self._merge(index, picks) for index in range(len(self.prompts))]
+        self._ranked = None
         self.num_steps += 1
-        candidates = [beam for beams in per_prompt for beam in beams]
-        reasons = iter(
-            self._finish_reasons([beam.tokens[-1] for beam in candidates], lambda: self._histories(candidates))
-        )
-        self._beams = []
-        for index, beams in enumerate(per_prompt):
-            self._beams += self._select(index, [(beam, next(reasons)) for beam in beams])
+        ranking = per_prompt[0]
+        if len(per_prompt) > 1:
+            ranking = Ranking(*(list(chain(*columns)) for columns in zip(*per_prompt, strict=True)))
+        parents = [self._places[row] for row in ranking.rows] if self.params.stop else None
+        reasons = self._finish_reasons(Step(ranking.token_ids, parents))
+        totals = ranking.totals
+        if any(reasons):  # A candidate that stopped runs on only to fill a place.
+            totals = [total + _FILLER if reason else total for total, reason in zip(totals, reasons, strict=True)]
+        places, size = [], len(totals) // len(self.prompts)
+        for index in range(len(self.prompts)):
+            own = range(index * size, (index + 1) * size)
+            running = sorted(own, key=totals.__getitem__, reverse=True)[: self._rules.num_beams]
+            places += running
+            if self._done[index]:
+                continue
+            finished = self._finished[index]
+            self._retire(finished, ranking, own, reasons)
+            if all(reasons[own.start : own.stop]) or not self._may_improve(finished, totals[running[0]]):
+                self._done[index] = True
+                # Constraints can leave fewer hypotheses than were asked for.
+                fillers = running[: max(0, self.params.num_returned - len(finished))]
+                finished += [self._finish(ranking, place, _FILLER, "length") for place in fillers]
         if all(self._done):
             self.outputs = [row for index in range(len(self.prompts)) for row in self._best_rows(index)]
             return []
-        continuations = [(self.sources[beam.last.parent_row], beam.tokens) for beam in self._beams if beam.last]
+        self._places, self._totals = places, [totals[place] for place in places]
+        return self._run_on(ranking, places)
+
+    def _run_on(self, ranking: Ranking, places: list[int]) -> list[Continuation]:
+        rows, token_ids = [ranking.rows[place] for place in places], [ranking.token_ids[place] for place in places]
+        continuations, extended = [], set()
+        for row, token_id in zip(rows, token_ids, strict=True):
+            source, tokens = self.sources[row], self._tokens[row]
+            if source in extended:  # A sequence's first child has grown its array in place.
+                tokens = tokens[:-1]
+            else:
+                extended.add(source)
+            tokens.append(token_id)
+            continuations.append((source, tokens))
+        self._tokens = [tokens for _, tokens in continuations]
+        self._past.append((array("i", rows), array("d", [ranking.logprobs[place] for place in places])))
         self.sources = list(range(len(continuations)))
+        if self.params.process:
+            self.params.process.follow(Step(token_ids, rows))
         return continuations
 
-    def _candidates(self, index: int, picks: list[Candidates]) -> list[_Beam]:
-        rules, banned = self._rules, self.params.banned_at(self.num_steps)
-        ranked = []  # (cost, row, token, log-probability)
-        for row in range(index * rules.num_beams, (index + 1) * rules.num_beams):
-            token_ids, scores, logsumexp = picks[row]
-            total = self._beams[row].total
-            for token_id, score in zip(token_ids[: rules.num_candidates + len(banned)], scores, strict=False):
-                logprob = -inf if token_id in banned else score - (logsumexp if self._is_raw else 0.0)
-                ranked.append((-(total + logprob), row, token_id, logprob))
-        ranked.sort()
-        _, rows, best_ids, logprobs = map(list, zip(*ranked[: rules.num_candidates], strict=True))
-        if self._noiseless is not None:
-            logprobs = self._noiseless[rows, best_ids].tolist()
-        candidates = [
-            self._beams[row].extended(token_id, logprob, row)
-            for row, token_id, logprob in zip(rows, best_ids, logprobs, strict=True)
-        ]
-        if self._noiseless is not None and rules.sort_draws:
-            candidates.sort(key=attrgetter("total"), reverse=True)
-        return candidates
-
-    def _select(self, index: int, candidates: list[tuple[_Beam, FinishReason | None]]) -> list[_Beam]:
-        """Retire the candidates that stopped, and return those that run on."""
+    def _retire(
+        self, finished: list[_Finished], ranking: Ranking, own: range, reasons: list[FinishReason | None]
+    ) -> None:
+        """Keep the best of those that stopped among a prompt's candidates, which are at the places `own`."""
         rules = self._rules
-        running = [beam._replace(total=beam.total + _FILLER) if reason else beam for beam, reason in candidates]
-        running = sorted(running, key=attrgetter("total"), reverse=True)[: rules.num_beams]
-        if not self._done[index]:
-            finished = self._finished[index]
-            for beam, reason in candidates[: rules.num_beams]:
-                if reason:
-                    finished.append(_Finished(beam.total / self.num_steps**rules.length_penalty, beam, reason))
-            finished.sort(key=attrgetter("score"), reverse=True)
-            del finished[rules.num_beams :]
-            if all(reason for _, reason in candidates) or not self._may_improve(finished, running[0]):
-                self._done[index] = True
-                # Constraints can leave fewer hypotheses than were asked for.
-                finished += [_Finished(_FILLER, beam, "length") for beam in running]
-        return running
+        for place in own[: rules.num_beams]:
+            if reason := reasons[place]:
+                score = ranking.totals[place] / self.num_steps**rules.length_penalty
+                finished.append(self._finish(ranking, place, score, reason))
+        finished.sort(key=attrgetter("score"), reverse=True)
+        del finished[rules.num_beams :]
 
-    def _may_improve(self, finished: list[_Finished], best_running: _Beam) -> bool:
+    def _finish(self, ranking: Ranking, place: int, score: float, reason: FinishReason) -> _Finished:
+        row = ranking.rows[place]
+        tokens = self._tokens[row] + array("i", [ranking.token_ids[place]])
+        return _Finished(score, tokens, row, ranking.logprobs[place], reason)
+
+    def _may_improve(self, finished: list[_Finished], best_running: float) -> bool:
         rules = self._rules
         is_full = len(finished) == rules.num_beams and finished[-1].score > _FILLER
         if is_full and rules.early_stopping is True:
             return False
         hopes_for_length = rules.early_stopping == "never" and rules.length_penalty > 0
         length = self.params.max_new_tokens if hopes_for_length else self.num_steps
-        return bool(best_running.total / length**rules.length_penalty > (finished[-1].score if is_full else _FILLER))
+        return bool(best_running / length**rules.length_penalty > (finished[-1].score if is_full else _FILLER))
 
     def _best_rows(self, index: int) -> list[OutputRow]:
         first_row = (self.prompts[index].index - index) * self._rules.num_beams
-        rows = []
-        for score, beam, reason in self._finished[index][: self.params.num_returned]:
-            links = beam.links()
-            logprobs, parents = [link.logprob for link in links], [first_row + link.parent_row for link in links]
-            rows.append(OutputRow(beam.tokens, len(self.prompts[index]), logprobs, reason, score, parents))
-        return rows
-
-    def _histories(self, beams: list[_Beam]) -> list[list[int]]:
-        return [beam.tokens[len(beam.tokens) - self.num_steps :].tolist() for beam in beams]
+        prompt_len, outputs = len(self.prompts[index]), []
+        for score, tokens, row, logprob, reason in self._finished[index][: self.params.num_returned]:
+            logprobs, parents = [logprob], [first_row + row]
+            for past_rows, past_logprobs in reversed(self._past[: len(tokens) - prompt_len - 1]):
+                logprobs.append(past_logprobs[row])
+                row = past_rows[row]
+                parents.append(first_row + row)
+            outputs.append(OutputRow(tokens, prompt_len, logprobs[::-1], reason, score, parents[::-1]))
+        return outputs

@@ -1,20 +1,27 @@
 """From a step's logits to its tokens, for all rows at once, whatever their settings."""
 
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from math import inf
+from struct import unpack
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hf_paged.decoding.largest import kth_largest, largest
+from hf_paged.decoding.repetition import penalized
 from hf_paged.decoding.sampling_params import SamplingParams
-from hf_paged.ops.interface import Ops
+from hf_paged.decoding.slices import row_slices, rows_per_slice
+from hf_paged.ops.interface import Ops, TopK
 
 # Up to this top-k, a row is sampled among its best candidates and the rest of the vocabulary is never touched again.
 _MAX_NARROW_TOP_K = 256
+# Unless a CPU has many rows, and they are so short that picking the candidates costs more than passing over them.
+_MANY_ROWS, _MIN_TOKENS_PER_CANDIDATE = 64, 32
 # Stock's top-k keeps every token that ties with the k-th. A longer tie than this takes the wide path.
 _TIE_MARGIN = 8
 
@@ -35,8 +42,8 @@ class TokenQuery:
 class Candidates(NamedTuple):
     """A row's candidates, best first. Their log-probabilities are `scores` less `logsumexp`."""
 
-    token_ids: list[int]
-    scores: list[float]
+    token_ids: Sequence[int]
+    scores: Sequence[float]
     logsumexp: float
 
 
@@ -45,59 +52,85 @@ def random_bits(seed: int, stream: int, position: int) -> int:
     return int.from_bytes(blake2b(f"{seed:x}/{stream}/{position}".encode(), digest_size=8).digest(), "little") >> 11
 
 
+def uniforms(seed: int, streams: list[int], position: int) -> list[float]:
+    """Each stream's `random_bits` as a number in [0, 1), for less than it costs to ask one by one."""
+    pattern = f"{seed:x}/%d/{position}".encode()
+    digests = b"".join([blake2b(pattern % stream, digest_size=8).digest() for stream in streams])
+    return [(bits >> 11) / 2**53 for bits in unpack(f"<{len(streams)}Q", digests)]
+
+
 def choose(ops: Ops, logits: Tensor, queries: list[TokenQuery]) -> list[Candidates]:
     """Answer one query for each row of float32 `logits`, which it overwrites. The answers leave the device together."""
     _penalize_and_ban(logits, queries)
     vocab_size = logits.shape[1]
+    max_narrow = _MAX_NARROW_TOP_K
+    if logits.is_cpu and len(queries) >= _MANY_ROWS:
+        max_narrow = min(max_narrow, vocab_size // _MIN_TOKENS_PER_CANDIDATE)
     narrow, wide, num_listed, num_best, normalized = [], [], 0, 0, False
     for row, query in enumerate(queries):
         if query.sampling is None:
-            num_listed = max(num_listed, query.num_candidates)
+            if query.num_candidates > num_listed:
+                num_listed = query.num_candidates
             normalized |= query.normalized
-        elif 0 < query.sampling.top_k <= _MAX_NARROW_TOP_K:
+        elif 0 < (top_k := query.sampling.top_k) <= max_narrow:
             narrow.append(row)
-            num_best = max(num_best, query.sampling.top_k + _TIE_MARGIN)
+            if top_k + _TIE_MARGIN > num_best:
+                num_best = top_k + _TIE_MARGIN
         else:
             wide.append(row)
     num_listed, num_best = min(num_listed, vocab_size), min(max(num_best, num_listed), vocab_size)
 
     parts: list[Tensor] = []  # All float32, which holds any token id exactly.
     if num_best:
-        best = ops.top_k(logits, num_best, normalized)
+        best = _top_k(ops, logits, num_best, normalized)
         if num_listed:
             logsumexp = logits.new_zeros(len(queries)) if best.logsumexp is None else best.logsumexp
             parts += best.token_ids[:, :num_listed].float(), best.values[:, :num_listed], logsumexp
         if narrow:
             parts.append(_draw_narrow(best.values, best.token_ids, _Draws(narrow, queries, logits), vocab_size))
     if wide:
-        parts.append(_draw_wide(logits, _Draws(wide, queries, logits)))
+        parts.append(_draw_in_slices(logits, wide, queries))
+    picks = [Candidates([], [], 0.0)] * len(queries)
+    if not parts:
+        return picks
     answers = torch.cat([part.flatten() for part in parts]).cpu().numpy()
 
-    picks = [Candidates([], [], 0.0)] * len(queries)
     if num_listed:
         size = len(queries) * num_listed
         token_ids, scores, logsumexps, answers = np.split(answers, [size, 2 * size, 2 * size + len(queries)])
         shape = len(queries), num_listed
         picks = list(map(Candidates, token_ids.astype(int).reshape(shape).tolist(), scores.reshape(shape).tolist(),
                          logsumexps.tolist()))  # fmt: skip
-    drawn = dict(zip(narrow + wide, answers.reshape(-1, 2).tolist(), strict=True))
-    if tied := [row for row in narrow if drawn[row][0] < 0]:
-        drawn.update(zip(tied, _draw_wide(logits, _Draws(tied, queries, logits)).tolist(), strict=True))
-    for row, (token_id, logprob) in drawn.items():
-        picks[row] = Candidates([int(token_id)], [logprob], 0.0)
+    drawn_ids, logprobs = answers[::2].astype(int).tolist(), answers[1::2].tolist()
+    tied = []
+    for row, token_id, logprob in zip(narrow + wide, drawn_ids, logprobs, strict=True):
+        if token_id < 0:
+            tied.append(row)
+        picks[row] = Candidates((token_id,), (logprob,), 0.0)
+    if tied:
+        for row, (token_id, logprob) in zip(tied, _draw_in_slices(logits, tied, queries).tolist(), strict=True):
+            picks[row] = Candidates((int(token_id),), (logprob,), 0.0)
     return picks
+
+
+def _top_k(ops: Ops, logits: Tensor, k: int, with_logsumexp: bool) -> TopK:
+    # Torch's logsumexp makes a copy of its input. The CPU kernel makes none, and shares the rows among its threads.
+    if not with_logsumexp or ops.name.startswith("cpu"):
+        return ops.top_k(logits, k, with_logsumexp)
+    values, token_ids, _ = ops.top_k(logits, k, False)
+    return TopK(values, token_ids, torch.cat([rows.logsumexp(1) for rows in row_slices(logits)]))
 
 
 def _penalize_and_ban(logits: Tensor, queries: list[TokenQuery]) -> None:
     flat, vocab_size = logits.view(-1), logits.shape[1]
-    if penalized := [(row, query) for row, query in enumerate(queries) if query.penalized]:
-        counts = [len(query.penalized or ()) for _, query in penalized]
-        token_ids = np.frombuffer(b"".join(query.penalized or b"" for _, query in penalized), dtype=np.int64)
-        offsets = np.repeat([row * vocab_size for row, _ in penalized], counts)
-        penalties = np.repeat(np.array([query.repetition_penalty for _, query in penalized], dtype=np.float32), counts)
-        places, penalty = (torch.from_numpy(values).to(logits.device) for values in (token_ids + offsets, penalties))
-        scores = flat[places]
-        flat[places] = torch.where(scores < 0, scores * penalty, scores / penalty)
+    listed: dict[float, list[np.ndarray]] = {}
+    for row, query in enumerate(queries):
+        if query.penalized:
+            places = np.frombuffer(query.penalized, dtype=np.int64) + row * vocab_size
+            listed.setdefault(query.repetition_penalty, []).append(places)
+    for penalty, rows in listed.items():
+        index = torch.from_numpy(np.concatenate(rows)).to(logits.device)
+        flat.scatter_(0, index, penalized(flat.gather(0, index), penalty))
     if banned := [row * vocab_size + token_id for row, query in enumerate(queries) for token_id in query.banned]:
         flat.index_fill_(0, torch.tensor(banned, device=logits.device), -inf)
 
@@ -107,23 +140,22 @@ class _Draws:
 
     def __init__(self, rows: list[int], queries: list[TokenQuery], logits: Tensor) -> None:
         vocab_size = logits.shape[1]
-        settings = [queries[row].sampling or SamplingParams() for row in rows]
+        # A request's rows share one object, and a request may have thousands.
+        shared = {id(queries[row].sampling): queries[row].sampling for row in rows}
+        settings = [params or SamplingParams() for params in shared.values()]
         self.max_top_k = max(params.top_k if params.top_k < vocab_size else 0 for params in settings)
+        self.has_one_top_k = all(params.top_k == self.max_top_k for params in settings)
         self.has_top_p = any(params.top_p < 1 for params in settings)
         self.has_min_p = any(params.min_p for params in settings)
-        table = [
-            (
-                row,
-                params.temperature,
-                min(params.top_k or vocab_size, vocab_size),
-                params.top_p,
-                params.min_p,
-                queries[row].uniform,
-            )
-            for row, params in zip(rows, settings, strict=True)
+        distinct = [
+            (0, params.temperature, min(params.top_k or vocab_size, vocab_size), params.top_p, params.min_p, 0)
+            for params in settings
         ]
-        precise = torch.float32 if logits.is_mps else torch.float64
-        columns = torch.tensor(table, dtype=precise, device=logits.device).split(1, dim=1)
+        places = {key: place for place, key in enumerate(shared)}
+        table = np.array(distinct, dtype=np.float32 if logits.is_mps else np.float64)
+        table = table.take([places[id(queries[row].sampling)] for row in rows], axis=0)
+        table[:, 0], table[:, -1] = rows, [queries[row].uniform for row in rows]
+        columns = torch.from_numpy(table).to(logits.device).split(1, dim=1)
         self.rows, self.temperature, self.top_k = columns[0].long().squeeze(1), columns[1].float(), columns[2].long()
         self.top_p, self.min_p, self.uniform = columns[3:]
 
@@ -144,16 +176,24 @@ def _draw_narrow(values: Tensor, token_ids: Tensor, draws: _Draws, vocab_size: i
     return torch.cat((token_ids.gather(1, place).masked_fill(is_cut_short, -1).float(), logprob), dim=1)
 
 
+def _draw_in_slices(logits: Tensor, rows: list[int], queries: list[TokenQuery]) -> Tensor:
+    size = rows_per_slice(logits)
+    slices = (_Draws(rows[start : start + size], queries, logits) for start in range(0, len(rows), size))
+    return torch.cat([_draw_wide(logits, draws) for draws in slices])
+
+
 def _draw_wide(logits: Tensor, draws: _Draws) -> Tensor:
-    scores, vocab_size = logits[draws.rows].div_(draws.temperature), logits.shape[1]
-    if draws.max_top_k:
-        floor = scores.topk(draws.max_top_k).values.gather(1, draws.top_k.clamp(max=draws.max_top_k) - 1)
+    scores, vocab_size = logits.index_select(0, draws.rows).div_(draws.temperature), logits.shape[1]
+    if draws.max_top_k and draws.has_one_top_k:
+        keep_top_k(scores, draws.max_top_k)
+    elif draws.max_top_k:
+        floor = largest(scores, draws.max_top_k).gather(1, draws.top_k.clamp(max=draws.max_top_k) - 1)
         scores.masked_fill_((scores < floor) & (draws.top_k < vocab_size), -inf)
     if draws.has_top_p:
         logsumexp = scores.logsumexp(1, keepdim=True)
         # A nucleus is usually small, and sorting is slow on a CPU. On a GPU, looking would cost more than sorting.
         for num_best in (256, 4096, vocab_size) if scores.is_cpu else (vocab_size,):
-            best = scores.topk(min(num_best, vocab_size)).values
+            best = largest(scores, min(num_best, vocab_size))
             size = _nucleus_size(best, logsumexp, draws)
             if num_best >= vocab_size or ((size <= num_best) | (draws.top_p >= 1)).all():
                 break
@@ -162,9 +202,16 @@ def _draw_wide(logits: Tensor, draws: _Draws) -> Tensor:
     return torch.cat((token_id.float(), logprob), dim=1)
 
 
+def keep_top_k(scores: Tensor, k: int) -> None:
+    """Ban all but each row's best `k`, and those that tie with the last of them."""
+    if k < scores.shape[1]:
+        for rows in row_slices(scores):
+            rows.masked_fill_(rows < kth_largest(rows, k), -inf)
+
+
 def _nucleus_size(best: Tensor, logsumexp: Tensor, draws: _Draws) -> Tensor:
     """How many tokens top-p keeps, given each row's best in order: one more than those if they do not suffice."""
-    mass = (best - logsumexp).exp().cumsum(1, dtype=draws.top_p.dtype)
+    mass = (best - logsumexp).exp_().cumsum(1, dtype=draws.top_p.dtype)
     return (mass < draws.top_p).sum(1, keepdim=True) + 1
 
 
@@ -175,7 +222,7 @@ def _keep_best(scores: Tensor, best: Tensor, size: Tensor, draws: _Draws) -> Non
     surplus = scores.shape[1] - is_cut.sum(1, keepdim=True) - size
     if not scores.is_cpu or (surplus > 0).any():
         is_tied = scores == floor
-        is_cut |= is_tied & (is_tied.cumsum(1) <= surplus)
+        is_cut |= is_tied & (is_tied.cumsum(1, dtype=torch.int32) <= surplus)
     scores.masked_fill_(is_cut, -inf)
 
 

@@ -22,7 +22,7 @@ class Detokenizer:
 
     def push(self, token_id: int, is_last: bool) -> str:
         """The text that this token completes."""
-        self._pending.append(token_id)
+        self._pending = [*self._pending, token_id]  # No list is changed in place, so a shallow copy is a fork.
         text = self._continuation(self._pending)
         # A long run of special tokens or of bad bytes must not be decoded again and again.
         is_long = len(self._pending) >= _MAX_PENDING_TOKENS
@@ -34,6 +34,10 @@ class Detokenizer:
         self._set_context([] if text.endswith(_INCOMPLETE) else self._pending)
         self._pending = []
         return text
+
+    def held_back(self) -> str:
+        """The text of the tokens that wait for a character to be completed."""
+        return self._continuation(self._pending)
 
     def whole(self, token_ids: list[int]) -> str:
         """What pushing all of them would give, joined."""

@@ -4,10 +4,13 @@ from array import array
 from collections.abc import Callable
 from math import inf, isnan
 
+import torch
 from torch import Tensor
 
-from hf_paged.decoding.choice import Candidates, TokenQuery, random_bits
+from hf_paged.decoding.choice import Candidates, TokenQuery, uniforms
 from hf_paged.decoding.sampling_params import SamplingParams
+from hf_paged.decoding.slices import row_slices
+from hf_paged.decoding.step import Step
 from hf_paged.decoding.strategy import Continuation, DecodingStrategy, OutputRow, Prompt
 
 
@@ -22,45 +25,58 @@ class Sampler(DecodingStrategy):
         self._streams = [
             prompt.index * self.rows_per_prompt + n for prompt in prompts for n in range(self.rows_per_prompt)
         ]
-        self._queries = [
-            TokenQuery(
-                normalized=params.logprobs,
-                sampling=None if params.seed is None else params,
-                repetition_penalty=params.repetition_penalty,
-                penalized=None if params.repetition_penalty == 1 else array("q", set(prompts[source].token_ids)),
-            )
-            for source in self.sources
-        ]
+        sampling = None if params.seed is None else params
+        self._queries = [TokenQuery(1, params.logprobs, sampling) for _ in self.sources]
+        # A row's query lists each penalized token once. These are the ones it lists: its prompt's, and its own.
+        self._listed: list[tuple[set[int], set[int]]] = []
 
     def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
         params = self.params
+        if params.repetition_penalty != 1 and not self._listed:
+            self._list_prompts()
         if params.process or params.top_n or params.keep_scores or params.keep_logits:
             self._process(logits[first_row : first_row + len(self._live)])
-        queries = []
-        for row in self._live:
-            query = self._queries[row]
-            query.banned = params.banned_at(self.num_steps)
-            if params.seed is not None:
-                query.uniform = random_bits(params.seed, self._streams[row], self.num_steps) / 2**53
-            queries.append(query)
+        queries, banned = [self._queries[row] for row in self._live], params.banned_at(self.num_steps)
+        if params.min_new_tokens:
+            for query in queries:
+                query.banned = banned
+        if params.seed is not None:
+            numbers = uniforms(params.seed, [self._streams[row] for row in self._live], self.num_steps)
+            for query, uniform in zip(queries, numbers, strict=True):
+                query.uniform = uniform
         return queries
+
+    def _list_prompts(self) -> None:
+        in_prompts = [set(prompt.token_ids) for prompt in self.prompts]
+        listings = [array("q", sorted(token_ids)) for token_ids in in_prompts]
+        for query, source in zip(self._queries, self.sources, strict=True):
+            query.repetition_penalty, query.penalized = self.params.repetition_penalty, listings[source][:]
+        self._listed = [(in_prompts[source], set()) for source in self.sources]
 
     def _process(self, live_logits: Tensor) -> None:
         """Processors see every row, as in stock. Finished rows have no logits, so theirs are zeros."""
-        scores = live_logits.new_zeros(len(self.outputs), live_logits.shape[1])
-        scores[self._live] = live_logits
-        if self.params.keep_logits:
+        params, scores = self.params, live_logits
+        if len(self._live) < len(self.outputs):
+            scores = live_logits.new_zeros(len(self.outputs), live_logits.shape[1])
+            scores[self._live] = live_logits
+        if params.keep_logits:
             self._keep(self.logits, scores)
-        if self.params.process:
-            scores = self.params.process(self._histories(), scores)
-            live_logits.copy_(scores[self._live])
-        if self.params.keep_scores:
+        if params.process:
+            params.process.apply(scores)
+            if scores is not live_logits:
+                torch.index_select(scores, 0, torch.tensor(self._live, device=scores.device), out=live_logits)
+        if params.keep_scores:
             self._keep(self.scores, scores)
-        if self.params.top_n:
-            best = live_logits.log_softmax(-1).topk(min(self.params.top_n, live_logits.shape[1]))
-            for row, token_ids, logprobs in zip(self._live, best.indices.tolist(), best.values.tolist(), strict=True):
+        if params.top_n:
+            self._report_likeliest(live_logits)
+
+    def _report_likeliest(self, live_logits: Tensor) -> None:
+        rows = iter(self._live)
+        for logits in row_slices(live_logits):
+            best = logits.log_softmax(-1).topk(min(self.params.top_n, logits.shape[1]))
+            for token_ids, logprobs in zip(best.indices.tolist(), best.values.tolist(), strict=True):
                 possible = [pair for pair in zip(token_ids, logprobs, strict=True) if pair[1] > -inf]
-                self.outputs[row].top[self.num_steps :] = [possible]
+                self.outputs[next(rows)].top[self.num_steps :] = [possible]
 
     def advance(self, picks: list[Candidates]) -> list[Continuation]:
         pad_id = self.params.pad_id
@@ -80,10 +96,14 @@ class Sampler(DecodingStrategy):
             self.outputs[row].logprobs.append(logprob)
             self.outputs[row].tokens.append(token_id)
             if (penalized := self._queries[row].penalized) is not None:
-                penalized.append(token_id)
+                in_prompt, own = self._listed[row]
+                if token_id not in own and token_id not in in_prompt:
+                    own.add(token_id)
+                    penalized.append(token_id)
         self.num_steps += 1
 
-        reasons = self._finish_reasons(newest, self._histories)
+        step = Step(newest)
+        reasons = self._finish_reasons(step)
         if self.on_step:
             self.on_step(newest)
         going, continuations = [], []
@@ -95,9 +115,7 @@ class Sampler(DecodingStrategy):
                 continuations.append((source, output.tokens))
         if pad_id is None and all(output.finish_reason for output in self.outputs):
             return []
+        if going and self.params.process:
+            self.params.process.follow(step)
         self._live, self.sources = going, list(range(len(going)))
         return continuations
-
-    def _histories(self) -> list[list[int]]:
-        pad = [self.params.pad_id or 0]
-        return [row.new_tokens() + pad * (self.num_steps - row.num_new_tokens) for row in self.outputs]

@@ -1,17 +1,9 @@
 """The settings by which one request's tokens are chosen."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
-from torch import Tensor
-
-FinishReason = Literal["length", "eos_token", "stop_sequence"]
-
-# Both take the new tokens of every row, with finished rows padded. `Process` changes the rows' scores. `Stop` also gets
-# the scores kept so far, if any, and says which rows end.
-Process = Callable[[list[list[int]], Tensor], Tensor]
-Stop = Callable[[list[list[int]], tuple[Tensor, ...] | None], list[FinishReason | None]]
+from hf_paged.decoding.step import FinishReason as FinishReason
+from hf_paged.decoding.step import Process, Stop
 
 
 @dataclass(frozen=True)

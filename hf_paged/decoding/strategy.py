@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_paged.decoding.choice import Candidates, TokenQuery
 from hf_paged.decoding.sampling_params import FinishReason, SamplingParams
+from hf_paged.decoding.step import Step
 
 # A sequence that goes on: the index of the sequence that it continues, and all its tokens, the new one included.
 Continuation = tuple[int, "array[int]"]
@@ -87,15 +88,15 @@ class DecodingStrategy(ABC):
         del kept[self.num_steps :]  # A step that ran out of memory is asked again.
         kept.append(tensor.clone())
 
-    def _finish_reasons(
-        self, token_ids: list[int], histories: Callable[[], list[list[int]]]
-    ) -> list[FinishReason | None]:
-        """Why each of the rows that just got `token_ids` ends, if it does."""
-        params = self.params
+    def _finish_reasons(self, step: Step) -> list[FinishReason | None]:
+        """Why each row of the step ends, if it does."""
+        params, token_ids = self.params, step.token_ids
         at_limit: FinishReason | None = "length" if self.num_steps >= params.max_new_tokens else None
         if params.stop is None:
+            if params.eos_ids.isdisjoint(token_ids):
+                return [at_limit] * len(token_ids)
             return ["eos_token" if token_id in params.eos_ids else at_limit for token_id in token_ids]
-        stopped = params.stop(histories(), tuple(self.scores) if params.keep_scores else None)
+        stopped = params.stop(step, self.scores if params.keep_scores else None)
         return [
             "eos_token" if token_id in params.eos_ids else reason or at_limit
             for token_id, reason in zip(token_ids, stopped, strict=True)

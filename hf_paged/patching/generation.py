@@ -22,6 +22,7 @@ from hf_paged.patching.padded_call import PaddedCall
 from hf_paged.patching.processors import PreparedProcessors
 from hf_paged.patching.request_builder import RequestBuilder
 from hf_paged.patching.requests import RequestTranslator
+from hf_paged.patching.stop_string_criteria import prepare_criteria
 from hf_paged.pickling import new_patched_model
 
 
@@ -93,6 +94,9 @@ class PagedGeneration:
         prepared = PreparedProcessors(self._stock._get_logits_processor(*args, **kwargs))
         prepared.callers = tuple(kwargs.get("logits_processor") or ())
         return prepared
+
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
+        return prepare_criteria(self._stock._get_stopping_criteria, *args, **kwargs)
 
     @property
     def _stock(self) -> Any:

@@ -1,16 +1,20 @@
 """Stock's logits processors, split into those that the engine batches and those that it calls."""
 
+from collections.abc import Callable
 from copy import copy
+from functools import partial
 from typing import Any
 
-import torch
 import transformers
 from torch import Tensor
 
-from hf_paged.decoding.sampling_params import Process
+from hf_paged.decoding.choice import keep_top_k
+from hf_paged.decoding.repetition import NGramBan, RepetitionPenalty
+from hf_paged.decoding.slices import row_slices, rows_per_slice
+from hf_paged.decoding.step import Process, ProcessRecipe, Step
 from hf_paged.decoding.strategy import Prompt
 from hf_paged.lazy import lazy_property
-from hf_paged.patching.batch_view import BatchView
+from hf_paged.patching.batch_view import BatchView, GrowingIds
 
 _WARPERS = (
     (transformers.TemperatureLogitsWarper, "temperature"),
@@ -19,6 +23,28 @@ _WARPERS = (
     (transformers.MinPLogitsWarper, "min_p"),
 )
 _MIN_LENGTHS = (transformers.MinLengthLogitsProcessor, transformers.MinNewTokensLengthLogitsProcessor)
+# These look at one row's scores at a time, and at no tokens.
+_SCORES_ONLY = (
+    *(kind for kind, _ in _WARPERS),
+    transformers.TopHLogitsWarper,
+    transformers.TypicalLogitsWarper,
+    transformers.EpsilonLogitsWarper,
+    transformers.EtaLogitsWarper,
+    transformers.InfNanRemoveLogitsProcessor,
+    transformers.SuppressTokensLogitsProcessor,
+    transformers.LogitNormalization,
+)
+# These look at one row at a time too, and at its length or its last few tokens.
+_ROW_BY_ROW = (
+    *_MIN_LENGTHS,
+    transformers.SequenceBiasLogitsProcessor,
+    transformers.NoBadWordsLogitsProcessor,
+    transformers.EncoderNoRepeatNGramLogitsProcessor,
+    transformers.ForcedBOSTokenLogitsProcessor,
+    transformers.ForcedEOSTokenLogitsProcessor,
+    transformers.ExponentialDecayLengthPenalty,
+    transformers.SuppressTokensAtBeginLogitsProcessor,
+)
 
 
 class PreparedProcessors(transformers.LogitsProcessorList):
@@ -39,8 +65,8 @@ class Processing:
         self.prepared = prepared
         self.called = list(prepared)
 
-    def for_request(self, view: BatchView) -> Process | None:
-        return _RequestProcessors(self, view) if self.called else None
+    def for_request(self, view: BatchView, rows_per_prompt: int) -> Process | None:
+        return _RequestProcessors(self, view, rows_per_prompt) if self.called else None
 
     def lower(self, width: int, eos_ids: list[int]) -> dict[str, Any]:
         """Take off the end of `called` the processors that the engine can apply to all rows at once, and return them
@@ -64,29 +90,61 @@ class Processing:
         }
 
 
-class _RequestProcessors:
+class _RequestProcessors(Process):
     """The caller's code sees the padded rows, as in stock. A built-in sees each prompt as if it had come alone."""
 
-    def __init__(self, processing: Processing, view: BatchView) -> None:
+    def __init__(self, processing: Processing, view: BatchView, rows_per_prompt: int) -> None:
         self._processing = processing
         self._view = view
+        self._rows_per_prompt = rows_per_prompt
+        self._ids: GrowingIds | None = None
 
-    def __call__(self, histories: list[list[int]], scores: Tensor) -> Tensor:
-        padded = self._view.padded(histories)
-        alone, scores = self._view.alone(padded), scores.to(padded.device)
-        for processor in self._processing.called:
-            if self._processing.prepared.is_callers(processor) or type(processor).__name__.endswith("Warper"):
-                scores = processor(padded, scores)
-            elif type(processor) is transformers.PrefixConstrainedLogitsProcessor:
-                scores = self._renumbered(processor, len(padded))(padded, scores)
+    def apply(self, scores: Tensor) -> None:
+        moved = scores.to(self._view.input_ids.device)
+        for stage in self._stages:
+            if isinstance(stage, Process):
+                stage.apply(moved)
             else:
-                parts = zip(self._rebuilt, alone, scores.chunk(len(alone)), strict=True)
-                scores = torch.cat([own.get(type(processor), processor)(ids, rows) for own, ids, rows in parts])
-        return scores
+                stage(moved)
+        if moved is not scores:
+            scores.copy_(moved)
 
-    def _renumbered(self, constraint: Any, num_rows: int) -> Any:
+    def follow(self, step: Step) -> None:
+        for stage in self._stages:
+            if isinstance(stage, Process):
+                stage.follow(step)
+        if self._ids:
+            self._ids.follow(step)
+
+    @lazy_property
+    def _stages(self) -> list[Process | Callable[[Tensor], None]]:
+        """Made at the first step, so that a request which waits holds no index."""
+        return [self._stage(processor) for processor in self._processing.called]
+
+    def _stage(self, processor: Any) -> Process | Callable[[Tensor], None]:
+        kind, is_callers = type(processor), self._processing.prepared.is_callers(processor)
+        if not is_callers:
+            if kind is transformers.TopKLogitsWarper:
+                return partial(keep_top_k, k=processor.top_k)
+            if kind in _SCORES_ONLY:
+                return partial(_apply_in_slices, processor, None)
+            if kind is transformers.RepetitionPenaltyLogitsProcessor:
+                processor = RepetitionPenalty(processor.penalty)
+            elif kind is transformers.NoRepeatNGramLogitsProcessor:
+                processor = NGramBan(processor.ngram_size)
+        if isinstance(processor, ProcessRecipe):
+            return processor.start([prompt.token_ids for prompt in self._view.prompts], self._rows_per_prompt)
+        ids = self._ids = self._ids or GrowingIds(self._view, self._rows_per_prompt)
+        if is_callers:
+            return partial(_apply_callers, processor, ids)
+        if kind is transformers.PrefixConstrainedLogitsProcessor:
+            return partial(_apply_callers, self._renumbered(processor), ids)
+        own = [rebuilt.get(kind, processor) for rebuilt in self._rebuilt]
+        return partial(_apply_to_each_prompt, own, ids)
+
+    def _renumbered(self, constraint: Any) -> Any:
         """The same constraint, told each row's place in the whole call."""
-        first_row = self._view.prompts[0].index * num_rows // len(self._view.prompts)
+        first_row = self._view.prompts[0].index * self._rows_per_prompt
 
         def allowed(row: int, token_ids: Tensor) -> Any:
             return constraint._prefix_allowed_tokens_fn((first_row + row) // constraint._num_beams, token_ids)
@@ -115,3 +173,26 @@ class _RequestProcessors:
         )
         spent = {transformers.MinLengthLogitsProcessor: lambda _, scores: scores}
         return spent | {type(processor): processor for processor in processors}
+
+
+def _apply_callers(processor: Any, ids: GrowingIds, scores: Tensor) -> None:
+    """It gets a copy of the scores, because it may keep them, and we go on to overwrite ours."""
+    scores.copy_(processor(ids.padded(), scores.clone()))
+
+
+def _apply_to_each_prompt(processors: list[Any], ids: GrowingIds, scores: Tensor) -> None:
+    per_prompt = scores.chunk(len(processors)) if len(processors) > 1 else (scores,)
+    for processor, input_ids, rows in zip(processors, ids.alone(), per_prompt, strict=True):
+        if type(processor) in _ROW_BY_ROW:
+            _apply_in_slices(processor, input_ids, rows)
+        else:
+            rows.copy_(processor(input_ids, rows))
+
+
+def _apply_in_slices(processor: Any, input_ids: Tensor | None, scores: Tensor) -> None:
+    """Stock's processors make several copies of the scores that they are given."""
+    for index, rows in enumerate(row_slices(scores)):
+        own_ids = input_ids
+        if input_ids is not None and rows is not scores:
+            own_ids = input_ids.narrow(0, index * rows_per_slice(scores), len(rows))
+        rows.copy_(processor(own_ids, rows))

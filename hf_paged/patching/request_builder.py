@@ -88,14 +88,15 @@ class RequestBuilder:
         on_step: Callable[[list[int]], None] | None = None,
     ) -> RequestState:
         config = self.config
+        rows_per_prompt = max(config.num_beams, config.num_return_sequences)
         params = SamplingParams(
             max_new_tokens=self.max_new_tokens,
             num_returned=config.num_return_sequences,
             eos_ids=frozenset(self.stopping.eos_ids),
             pad_id=pad_id,
             seed=seed if config.do_sample else None,
-            process=self.processing.for_request(view),
-            stop=self.stopping.for_request(view),
+            process=self.processing.for_request(view, rows_per_prompt),
+            stop=self.stopping.for_request(view, rows_per_prompt),
             logprobs=logprobs,
             prompt_logprobs=self.details.prompt_logprobs,
             top_n=self.details.top_n,

@@ -5,15 +5,18 @@ from operator import index
 from typing import Any
 
 import torch
-from transformers import LogitsProcessorList, StoppingCriteriaList, StopStringCriteria
+from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.configuration_utils import GenerationMode
 
+from hf_paged.decoding.step import ProcessRecipe
 from hf_paged.decoding.strategy import Prompt
+from hf_paged.decoding.token_texts import TokenTexts
 from hf_paged.engine.request import DetailedRequest, Request
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.patching.batch_view import BatchView
 from hf_paged.patching.request_builder import RequestBuilder
+from hf_paged.patching.stop_string_criteria import stop_string_criteria
 
 _MODES = (
     GenerationMode.GREEDY_SEARCH,
@@ -35,6 +38,7 @@ class RequestTranslator:
         self._model = snapshot.model.module
         self._defaults, _ = self._model._prepare_generation_config(None)
         self._defaults.return_dict_in_generate = False
+        self._token_texts: dict[int, TokenTexts] = {}  # By the id of the tokenizer, which each keeps alive.
         self._stop_strings: dict[tuple[int, tuple[str, ...]], Any] = {}
 
     def __call__(self, request: Request) -> RequestState:
@@ -44,7 +48,7 @@ class RequestTranslator:
         config = self._config(request.fields, input_ids)
         own = request.logits_processor
         callers = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
-        if not all(map(callable, callers)):
+        if not all(callable(processor) or isinstance(processor, ProcessRecipe) for processor in callers):
             raise ValueError("logits_processor must be a callable or a list of callables")
         if request.tokenizer is not None and not callable(getattr(request.tokenizer, "decode", None)):
             raise ValueError(f"tokenizer must be a loaded tokenizer, not {type(request.tokenizer).__name__}")
@@ -94,8 +98,10 @@ class RequestTranslator:
             key = id(tokenizer), (strings,) if isinstance(strings, str) else tuple(strings)
             if not all(isinstance(string, str) and string for string in key[1]):
                 raise ValueError(f"stop_strings must be strings that are not empty, not {strings!r}")
-            if key not in self._stop_strings:  # Building one reads the whole vocabulary.
-                self._stop_strings[key] = StopStringCriteria(tokenizer, list(key[1]))
+            if id(tokenizer) not in self._token_texts:
+                self._token_texts[id(tokenizer)] = TokenTexts(tokenizer)
+            if key not in self._stop_strings:
+                self._stop_strings[key] = stop_string_criteria(self._token_texts[id(tokenizer)], key[1])
             criteria.append(self._stop_strings[key])
         return criteria
 

@@ -1,33 +1,40 @@
 """The logits processors of the two protocols that transformers has no match for."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from hf_paged.decoding.step import Process, ProcessRecipe, Step
+
 
 @dataclass(frozen=True)
-class SharePenalty:
+class SharePenalty(ProcessRecipe):
     """TGI's frequency penalty: in proportion to a token's share of the whole sequence, prompt included."""
 
     penalty: float
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        return scores - _counts(input_ids, scores) * (self.penalty / input_ids.shape[1])
+    def start(self, prompts: list[list[int]], rows_per_prompt: int) -> Process:
+        (prompt,) = prompts
+        return _Counts(prompt, self._subtract)
+
+    def _subtract(self, scores: Tensor, counts: Tensor, length: int) -> None:
+        scores.sub_(counts * (self.penalty / length))
 
 
 @dataclass(frozen=True)
-class CountPenalty:
+class CountPenalty(ProcessRecipe):
     """OpenAI's penalties, which look at the new tokens only."""
 
     frequency: float
     presence: float
-    prompt_length: int
 
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        counts = _counts(input_ids[:, self.prompt_length :], scores)
-        return scores - counts * self.frequency - counts.clamp(max=1) * self.presence
+    def start(self, prompts: list[list[int]], rows_per_prompt: int) -> Process:
+        return _Counts([], self._subtract)
+
+    def _subtract(self, scores: Tensor, counts: Tensor, length: int) -> None:
+        scores.sub_(counts * self.frequency).sub_(counts.clamp(max=1) * self.presence)
 
 
 class LogitBias:
@@ -40,5 +47,27 @@ class LogitBias:
         return scores + self._biases
 
 
-def _counts(token_ids: Tensor, scores: Tensor) -> Tensor:
-    return torch.zeros_like(scores).scatter_add_(1, token_ids, scores.new_ones(token_ids.shape))
+class _Counts(Process):
+    """Counts each row's tokens as they come, after those of `prompt`. `subtract` also gets how many a row has."""
+
+    def __init__(self, prompt: list[int], subtract: Callable[[Tensor, Tensor, int], None]) -> None:
+        self._prompt = prompt
+        self._subtract = subtract
+        self._length = len(prompt)
+        self._counts: Tensor | None = None
+
+    def apply(self, scores: Tensor) -> None:
+        if self._counts is None:
+            # A tensor made in inference mode could not be written by a later step outside it.
+            with torch.inference_mode(False):
+                counts = torch.tensor(self._prompt, dtype=torch.long).bincount(minlength=scores.shape[1])
+                self._counts = counts.to(scores).repeat(len(scores), 1)
+        self._subtract(scores, self._counts, self._length)
+
+    def follow(self, step: Step) -> None:
+        assert self._counts is not None
+        if step.parents is not None:
+            self._counts.copy_(self._counts[step.parents])
+        newest = torch.tensor(step.token_ids, device=self._counts.device)[:, None]
+        self._counts.scatter_add_(1, newest, self._counts.new_ones(newest.shape))
+        self._length += 1

@@ -1,8 +1,10 @@
 """Stop strings, found wherever they end."""
 
 from collections.abc import Sequence
+from copy import copy
 
 from hf_paged.decoding.detokenizer import Detokenizer
+from hf_paged.decoding.step import Histories
 from hf_paged.server.vocabulary import Vocabulary
 
 
@@ -43,20 +45,26 @@ class StopTest:
         self._stop_ids = {token_id for token_id, text in vocabulary.special_texts.items() if text in stops}
 
     def __call__(self, histories: list[list[int]]) -> list[bool]:
-        # Beams change places from step to step, so each is scanned afresh and no state is kept for a row.
-        if self._is_beam_search:
-            found = [self._holds_stop(history) for history in histories]
-        else:
-            self._rows = self._rows or [(self._detokenizer(), StopScanner(self._stops, True)) for _ in histories]
-            for (detokenizer, scanner), history in zip(self._rows, histories, strict=True):
-                if not scanner.is_found:
-                    scanner.push(detokenizer.push(history[-1], is_last=False), is_last=False)
-            found = [scanner.is_found for _, scanner in self._rows]
-        return [is_found or history[-1] in self._stop_ids for is_found, history in zip(found, histories, strict=True)]
+        parents = histories.parents if isinstance(histories, Histories) else None
+        if not self._rows:
+            first = Detokenizer(self._vocabulary, self._prompt), StopScanner(self._stops, True)
+            self._rows = [_fork(*first) for _ in histories]
+        elif parents is not None:  # A beam candidate is not the one that had its place a step ago.
+            self._rows = [_fork(*self._rows[parent]) for parent in parents]
+        return [
+            self._reaches_stop(*row, history[-1]) or history[-1] in self._stop_ids
+            for row, history in zip(self._rows, histories, strict=True)
+        ]
 
-    def _holds_stop(self, history: list[int]) -> bool:
-        text = self._detokenizer().whole(history)
-        return any(stop in text for stop in self._stops)
+    def _reaches_stop(self, detokenizer: Detokenizer, scanner: StopScanner, token_id: int) -> bool:
+        if not scanner.is_found:
+            text = detokenizer.push(token_id, is_last=False)
+            scanner.push(text, is_last=False)
+            if self._is_beam_search and not text:  # A beam is judged as it would read if it ended here.
+                scanner = copy(scanner)
+                scanner.push(detokenizer.held_back(), is_last=True)
+        return scanner.is_found
 
-    def _detokenizer(self) -> Detokenizer:
-        return Detokenizer(self._vocabulary, self._prompt)
+
+def _fork(detokenizer: Detokenizer, scanner: StopScanner) -> tuple[Detokenizer, StopScanner]:
+    return copy(detokenizer), copy(scanner)

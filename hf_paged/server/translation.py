@@ -4,8 +4,9 @@ from secrets import randbits
 from typing import Any
 
 from llguidance import LLMatcher
-from transformers import RepetitionPenaltyLogitsProcessor, WatermarkLogitsProcessor
+from transformers import WatermarkLogitsProcessor
 
+from hf_paged.decoding.repetition import RepetitionPenalty
 from hf_paged.engine.request import DetailedRequest, Details
 from hf_paged.lazy import lazy_property
 from hf_paged.server.config import ServerConfig
@@ -57,7 +58,7 @@ class Translator:
             Details(options.top_n, options.prompt_logprobs, stop),
             seed=seed if options.do_sample else None,
             tokenizer=self._vocabulary,
-            logits_processor=self._processors(len(prompt), options, matcher),
+            logits_processor=self._processors(options, matcher),
             logprobs=options.logprobs,
             **self._fields(len(prompt), options),
         )
@@ -97,7 +98,7 @@ class Translator:
             )
         return asked
 
-    def _processors(self, prompt_length: int, options: Options, matcher: LLMatcher | None) -> list[Any]:
+    def _processors(self, options: Options, matcher: LLMatcher | None) -> list[Any]:
         """The logits processors, in TGI's order.
 
         The engine's own repetition penalty is not used where it would run before the watermark.
@@ -106,11 +107,11 @@ class Translator:
         if options.watermark:
             processors.append(self._watermark)
             if options.repetition_penalty != 1:
-                processors.append(RepetitionPenaltyLogitsProcessor(options.repetition_penalty))
+                processors.append(RepetitionPenalty(options.repetition_penalty))
         if options.share_penalty:
             processors.append(SharePenalty(options.share_penalty))
         if options.frequency_penalty or options.presence_penalty:
-            processors.append(CountPenalty(options.frequency_penalty, options.presence_penalty, prompt_length))
+            processors.append(CountPenalty(options.frequency_penalty, options.presence_penalty))
         if options.logit_bias:
             if (highest := max(options.logit_bias)) >= self._model.vocab_size:
                 raise invalid(f"`logit_bias` names token {highest}, but the model has {self._model.vocab_size} tokens")

@@ -2,12 +2,12 @@ import pytest
 import torch
 import transformers
 
-from hf_paged import Request
+from hf_paged import Request, patch
 from hf_paged.decoding.choice import TokenQuery, choose
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.engine.request import DetailedRequest, Details
 from hf_paged.ops.reference import ReferenceOps
-from tests.tiny import VOCAB, left_padded, model_pair, random_prompts, served, token_ids
+from tests.tiny import VOCAB, left_padded, model_pair, random_prompts, served, stock_model, token_ids
 
 PROMPTS = random_prompts(6, 21, 11)
 
@@ -39,8 +39,9 @@ def test_samples_follow_stocks_distribution(settings):
     assert ((drawn.bincount(minlength=VOCAB) - expected).abs() <= 4 * expected.sqrt() + 2).all()
 
 
-def test_top_k_keeps_a_long_tie_whole():
-    logits = torch.zeros(200, 40)
+@pytest.mark.parametrize("vocab_size", [40, 4000])  # Many short rows take another path than long ones.
+def test_top_k_keeps_a_long_tie_whole(vocab_size):
+    logits = torch.zeros(200, vocab_size)
     logits[:, 30:] = -1
     picks = choose(
         ReferenceOps(), logits, [TokenQuery(sampling=SamplingParams(top_k=2), uniform=n / 200) for n in range(200)]
@@ -49,12 +50,22 @@ def test_top_k_keeps_a_long_tie_whole():
 
 
 @pytest.mark.parametrize("top_k", [0, 20])
-def test_top_p_cuts_through_a_tie_where_stock_does(top_k):
+@pytest.mark.parametrize("num_unlikely", [0, 4000])
+def test_top_p_cuts_through_a_tie_where_stock_does(top_k, num_unlikely):
     row = torch.tensor([2.0, 1, 1, 1, 1, 1, 1, 0, 0, -1])
     kept = transformers.TopPLogitsWarper(0.6)(None, row[None])[0].isfinite().nonzero().flatten().tolist()
+    row = torch.cat((row, -100.0 - torch.arange(num_unlikely)))
     asks = [TokenQuery(sampling=SamplingParams(top_k=top_k, top_p=0.6), uniform=n / 100) for n in range(100)]
     assert sorted({pick.token_ids[0] for pick in choose(ReferenceOps(), row.repeat(100, 1), asks)}) == kept
     assert 1 < len(kept) < 7
+
+
+def test_a_row_draws_the_same_token_alone_and_in_any_slice_of_a_mixed_batch():
+    logits = torch.randn(70, 30_000, generator=torch.Generator().manual_seed(0)) * 3
+    kinds = [{}, {"top_k": 5}, {"top_k": 300}, {"top_k": 900, "top_p": 0.9}, {"top_p": 0.99}, {"min_p": 0.01}]
+    asks = [TokenQuery(sampling=SamplingParams(**kinds[n % 6]), uniform=n / 70) for n in range(70)]
+    alone = [choose(ReferenceOps(), row[None].clone(), [ask])[0] for row, ask in zip(logits, asks, strict=True)]
+    assert [pick.token_ids for pick in choose(ReferenceOps(), logits, asks)] == [pick.token_ids for pick in alone]
 
 
 def test_a_seed_fixes_a_request_whatever_shares_the_batch():
@@ -65,6 +76,22 @@ def test_a_seed_fixes_a_request_whatever_shares_the_batch():
     assert token_ids(paged.engine.generate([*others, request])[2:]) == token_ids(alone)
     request.seed = 8
     assert token_ids(paged.engine.generate([request])) != token_ids(alone)
+
+
+@pytest.mark.parametrize(
+    ("vocab_size", "settings", "last_row"),
+    [
+        (97, {}, [91, 87, 25, 25, 20]),
+        (97, {"num_return_sequences": 70, "repetition_penalty": 1.5}, [68, 85, 77, 15, 44]),
+        (20000, {"top_k": 0, "top_p": 0.9, "num_return_sequences": 40}, [17091, 1427, 4114, 13140, 10740]),
+        (20000, {"top_k": 1000, "min_p": 0.05, "no_repeat_ngram_size": 1}, [18901, 16594, 4056, 3845, 6312]),
+        (97, {"num_beams": 3}, [68, 38, 15, 44, 22]),
+        (20000, {"num_beams": 40, "top_k": 0}, [3949, 6044, 552, 12657, 2373]),
+    ],
+)
+def test_a_seed_keeps_the_tokens_that_the_first_release_gave(vocab_size, settings, last_row):
+    request = Request([5, 6, 7], seed=3, do_sample=True, max_new_tokens=5, **settings)
+    assert token_ids(patch(stock_model(vocab_size=vocab_size)).engine.generate([request]))[-1] == last_row
 
 
 def test_manual_seed_fixes_a_call_and_identical_rows_differ():
