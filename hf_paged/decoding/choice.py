@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.decoding.largest import kth_largest, largest
-from hf_paged.decoding.repetition import penalized
+from hf_paged.decoding.repetition import penalize
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.slices import row_slices, rows_per_slice
 from hf_paged.ops.interface import Ops, TopK
@@ -122,17 +122,16 @@ def _top_k(ops: Ops, logits: Tensor, k: int, with_logsumexp: bool) -> TopK:
 
 
 def _penalize_and_ban(logits: Tensor, queries: list[TokenQuery]) -> None:
-    flat, vocab_size = logits.view(-1), logits.shape[1]
+    vocab_size = logits.shape[1]
     listed: dict[float, list[np.ndarray]] = {}
     for row, query in enumerate(queries):
         if query.penalized:
             places = np.frombuffer(query.penalized, dtype=np.int64) + row * vocab_size
             listed.setdefault(query.repetition_penalty, []).append(places)
     for penalty, rows in listed.items():
-        index = torch.from_numpy(np.concatenate(rows)).to(logits.device)
-        flat.scatter_(0, index, penalized(flat.gather(0, index), penalty))
+        penalize(logits, np.concatenate(rows), penalty)
     if banned := [row * vocab_size + token_id for row, query in enumerate(queries) for token_id in query.banned]:
-        flat.index_fill_(0, torch.tensor(banned, device=logits.device), -inf)
+        logits.view(-1).index_fill_(0, torch.tensor(banned, device=logits.device), -inf)
 
 
 class _Draws:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_paged.decoding.slices import row_slices, rows_per_slice
+from hf_paged.decoding.slices import row_slices
 from hf_paged.decoding.step import Process, ProcessRecipe, Step
 
 _MIN_SPARE_COLUMNS = 16
@@ -17,8 +17,18 @@ _MAX_RECENT_NGRAMS = 16
 _Followers = dict[tuple[int, ...], tuple[int, ...]]
 
 
-def penalized(scores: Tensor, penalty: Tensor | float) -> Tensor:
-    return torch.where(scores < 0, scores * penalty, scores / penalty)
+def penalize(scores: Tensor, places: np.ndarray, penalty: float) -> None:
+    """Apply the repetition penalty at these places of the flattened `scores`. A place that repeats gets it once."""
+    flat = scores.view(-1)
+    if flat.is_cpu:  # NumPy does this in a fraction of torch's time.
+        values, factor = flat.numpy(), np.float32(penalty)
+        seen = values.take(places)
+        with np.errstate(all="ignore"):  # Like torch, let a huge score overflow without a warning.
+            values[places] = np.where(seen < 0, seen * factor, seen / factor)
+    else:
+        index = torch.from_numpy(places).to(flat.device)
+        found = flat[index]
+        flat[index] = torch.where(found < 0, found * penalty, found / penalty)
 
 
 @dataclass(frozen=True)
@@ -53,13 +63,14 @@ class _SeenTokens(Process):
 
     def apply(self, scores: Tensor) -> None:
         self._highest_id = scores.shape[1] - 1
-        table = torch.from_numpy(self._table[:, : self._width]).to(scores.device)
-        for index, rows in enumerate(row_slices(scores)):
-            seen = table if rows is scores else table.narrow(0, index * rows_per_slice(scores), len(rows))
+        first_row = 0
+        for rows in row_slices(scores):
+            seen = self._table[first_row : first_row + len(rows), : self._width]
+            first_row += len(rows)
             if self._penalty is None:
-                rows.scatter_(1, seen, -inf)
+                rows.scatter_(1, torch.from_numpy(seen).to(rows.device), -inf)
             else:
-                rows.scatter_(1, seen, penalized(rows.gather(1, seen), self._penalty))
+                penalize(rows, seen + np.arange(0, rows.numel(), rows.shape[1])[:, None], self._penalty)
 
     def follow(self, step: Step) -> None:
         if step.parents is not None:

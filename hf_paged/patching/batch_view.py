@@ -20,11 +20,16 @@ class BatchView:
 
 
 class GrowingIds:
-    """A request's rows as `input_ids` tensors, kept up to date a step at a time. Every prompt has equally many rows."""
+    """A request's rows as `input_ids` tensors, kept up to date a step at a time. Every prompt has equally many rows.
 
-    def __init__(self, view: BatchView, rows_per_prompt: int) -> None:
+    `reach` is for readers that keep nothing, and look only at a row's length and at that many of its last tokens. When
+    beams change places, only those tokens then move.
+    """
+
+    def __init__(self, view: BatchView, rows_per_prompt: int, reach: int | None = None) -> None:
         self._view = view
-        self._padded = _Table(view.input_ids.repeat_interleave(rows_per_prompt, dim=0))
+        self._reach = reach
+        self._padded = _Table(view.input_ids.repeat_interleave(rows_per_prompt, dim=0), reach)
         self._unpadded: list[_Table | None] | None = None  # Made if asked for, and only for prompts with padding.
 
     def padded(self) -> Tensor:
@@ -54,17 +59,20 @@ class GrowingIds:
         width, token_ids = self._view.input_ids.shape[1], prompt.token_ids
         if len(token_ids) == width:
             return None
-        return _Table(torch.cat((rows.new_tensor(token_ids).expand(len(rows), -1), rows[:, width:]), dim=1))
+        return _Table(
+            torch.cat((rows.new_tensor(token_ids).expand(len(rows), -1), rows[:, width:]), dim=1), self._reach
+        )
 
 
 class _Table:
-    """Rows of ids with room to grow. What it has handed out never changes, since a caller's code may keep it."""
+    """Rows of ids with room to grow. With no `reach`, what it has handed out never changes: a caller may keep it."""
 
-    def __init__(self, ids: Tensor) -> None:
+    def __init__(self, ids: Tensor, reach: int | None) -> None:
         self.ids = self._room = ids
+        self._reach = reach
 
     def append(self, newest: Tensor, parents: Tensor | None) -> None:
-        if parents is not None:
+        if parents is not None and self._reach is None:
             self.ids = self._room = torch.cat((self.ids.index_select(0, parents), newest[:, None]), dim=1)
             return
         num_rows, length = self.ids.shape
@@ -76,5 +84,8 @@ class _Table:
                 )
             room[:, :length] = self.ids
             self._room = room
+        if parents is not None and self._reach:
+            tail = self._room[:, max(0, length - self._reach) : length]
+            tail.copy_(tail.index_select(0, parents))
         self._room[:, length] = newest
         self.ids = self._room[:, : length + 1]

@@ -45,6 +45,13 @@ _ROW_BY_ROW = (
     transformers.ExponentialDecayLengthPenalty,
     transformers.SuppressTokensAtBeginLogitsProcessor,
 )
+_SHOWN_NO_OLD_TOKENS = (
+    *_SCORES_ONLY,
+    *_ROW_BY_ROW,
+    transformers.EncoderRepetitionPenaltyLogitsProcessor,  # It holds the prompt itself.
+    transformers.RepetitionPenaltyLogitsProcessor,  # We run our own in place of these two.
+    transformers.NoRepeatNGramLogitsProcessor,
+)
 
 
 class PreparedProcessors(transformers.LogitsProcessorList):
@@ -134,13 +141,28 @@ class _RequestProcessors(Process):
                 processor = NGramBan(processor.ngram_size)
         if isinstance(processor, ProcessRecipe):
             return processor.start([prompt.token_ids for prompt in self._view.prompts], self._rows_per_prompt)
-        ids = self._ids = self._ids or GrowingIds(self._view, self._rows_per_prompt)
+        ids = self._ids = self._ids or GrowingIds(self._view, self._rows_per_prompt, self._reach())
         if is_callers:
             return partial(_apply_callers, processor, ids)
         if kind is transformers.PrefixConstrainedLogitsProcessor:
             return partial(_apply_callers, self._renumbered(processor), ids)
         own = [rebuilt.get(kind, processor) for rebuilt in self._rebuilt]
         return partial(_apply_to_each_prompt, own, ids)
+
+    def _reach(self) -> int | None:
+        """How many of a row's last tokens the processors read, or None if one may read them all."""
+        reach = 0
+        for processor in self._processing.called:
+            kind = type(processor)
+            if isinstance(processor, ProcessRecipe):
+                continue
+            if self._processing.prepared.is_callers(processor) or kind not in _SHOWN_NO_OLD_TOKENS:
+                return None
+            if isinstance(processor, transformers.SequenceBiasLogitsProcessor):  # Bad words are a kind of it.
+                reach = max(reach, *map(len, processor.sequence_bias))
+            elif kind is transformers.EncoderNoRepeatNGramLogitsProcessor:
+                reach = max(reach, processor.ngram_size)
+        return reach
 
     def _renumbered(self, constraint: Any) -> Any:
         """The same constraint, told each row's place in the whole call."""

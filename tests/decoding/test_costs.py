@@ -93,12 +93,12 @@ BUILT_IN = {
     "n-grams": {"no_repeat_ngram_size": 3},
     "stop strings": {"stop_strings": ["never said"], "max_time": 1e6},
     "the server's penalties": {"logits_processor": [SharePenalty(0.1), CountPenalty(0.01, 0.1)]},
-}
-# Beams reorder the table of ids that these are shown, which is a plain copy of it.
-SHOWN_IDS = {
     "words": {"bad_words_ids": [[5, 6]], "sequence_bias": [[[7, 8], 1.0]], "encoder_no_repeat_ngram_size": 2},
     "lengths": {"min_length": 1500, "eos_token_id": 1, "forced_eos_token_id": 1, "encoder_repetition_penalty": 1.2},
     "first tokens": {"begin_suppress_tokens": [6], "forced_bos_token_id": 7},
+}
+# Prompt lookup takes no beams, and a caller's processor is owed a whole copy of their ids.
+ONE_ROW = {
     "a caller's": {"logits_processor": lambda ids, scores: scores},
     "prompt lookup": {"prompt_lookup_num_tokens": 3},
 }
@@ -107,10 +107,10 @@ MODES = {"greedy": {}, "sampled": {"do_sample": True}, "beams": {"num_beams": 3}
 
 @pytest.mark.parametrize(
     ("name", "mode"),
-    [*((name, mode) for name in BUILT_IN for mode in MODES), *((name, "greedy") for name in SHOWN_IDS)],
+    [*((name, mode) for name in BUILT_IN for mode in MODES), *((name, "greedy") for name in ONE_ROW)],
 )
 def test_a_late_token_takes_the_work_of_an_early_one(name, mode):
-    decoding = Decoding(24, tokenizer=byte_level_tokenizer(256), **(BUILT_IN | SHOWN_IDS)[name], **MODES[mode])
+    decoding = Decoding(24, tokenizer=byte_level_tokenizer(256), **(BUILT_IN | ONE_ROW)[name], **MODES[mode])
     decoding.run(100)
     early = Work().of(partial(decoding.run, 20))
     decoding.run(800)

@@ -13,7 +13,7 @@ from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.repetition import NGramBan, RepetitionPenalty
 from hf_paged.decoding.step import Step
 from hf_paged.server.penalties import CountPenalty, SharePenalty
-from tests.tiny import assert_matches_stock, left_padded, model_pair, random_prompts, served
+from tests.tiny import assert_matches_stock, left_padded, model_pair, random_prompts, served, stock_rows
 
 
 def counts(token_ids):
@@ -93,6 +93,14 @@ def test_wide_beams_are_stocks(settings):
     stock, paged = model_pair()
     settings = settings | {"num_beams": 150, "num_return_sequences": 20, "max_new_tokens": 5}
     assert_matches_stock(stock, paged, random_prompts(4, 9), **settings)
+
+
+def test_long_bad_words_follow_beams_that_change_places():
+    (stock, paged), prompts = model_pair(), random_prompts(4, 9)
+    settings = {"num_beams": 4, "num_return_sequences": 4, "max_new_tokens": 14, "min_new_tokens": 14}
+    rows = [row for prompt in prompts for row in stock_rows(stock, prompt, **settings)]
+    words = [row[start : start + 6] for row in rows for start in (4, 8)]
+    assert_matches_stock(stock, paged, prompts, bad_words_ids=words, **settings)
 
 
 @pytest.mark.parametrize("num_beams", [1, 3])

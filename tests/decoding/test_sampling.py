@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from hf_paged import Request, patch
+from hf_paged import PagedConfig, Request, patch
 from hf_paged.decoding.choice import TokenQuery, choose
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.engine.request import DetailedRequest, Details
@@ -89,9 +89,12 @@ def test_a_seed_fixes_a_request_whatever_shares_the_batch():
         (20000, {"num_beams": 40, "top_k": 0}, [3949, 6044, 552, 12657, 2373]),
     ],
 )
-def test_a_seed_keeps_the_tokens_that_the_first_release_gave(vocab_size, settings, last_row):
+@pytest.mark.parametrize("is_cpu", [True, False])
+def test_a_seed_keeps_the_tokens_that_the_first_release_gave(monkeypatch, is_cpu, vocab_size, settings, last_row):
+    model = patch(stock_model(vocab_size=vocab_size), PagedConfig(backend="reference"))
+    monkeypatch.setattr(torch.Tensor, "is_cpu", is_cpu, raising=False)  # To run the code that is meant for a GPU.
     request = Request([5, 6, 7], seed=3, do_sample=True, max_new_tokens=5, **settings)
-    assert token_ids(patch(stock_model(vocab_size=vocab_size)).engine.generate([request]))[-1] == last_row
+    assert token_ids(model.engine.generate([request]))[-1] == last_row
 
 
 def test_manual_seed_fixes_a_call_and_identical_rows_differ():
