@@ -28,6 +28,7 @@ from hf_paged.patching.private_names import find_incompatibility
 from hf_paged.patching.processors import PreparedProcessors
 from hf_paged.patching.rehearsal import OWN_LOOP, rehearsal
 from hf_paged.patching.request_overrides import CheckedTranslator
+from hf_paged.patching.stop_string_criteria import prepare_criteria
 from hf_paged.pickling import new_patched_model
 
 
@@ -126,6 +127,9 @@ class PagedGeneration(Redirected):
         prepared = PreparedProcessors(processors)
         prepared.callers = tuple(kwargs.get("logits_processor") or ())
         return prepared
+
+    def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
+        return prepare_criteria(self._stock._get_stopping_criteria, *args, **kwargs)
 
     @property
     def _stock(self) -> Any:
