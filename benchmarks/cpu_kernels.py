@@ -4,13 +4,14 @@ import itertools
 import random
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from hf_paged.ops.cpu import CpuOps
-from hf_paged.ops.operands import AttentionParams, KVBlocks, StateBatch
+from hf_paged.ops.operands import AttentionBatch, AttentionParams, KVBlocks, StateBatch
 from tests.ops.described_layers import Shape, random_layers
 from tests.ops.kernel_contract import random_linear
 from tests.ops.paged_case import make_batch, randn, rope_at
@@ -39,10 +40,10 @@ ATTENTION_CASES = {
 }
 
 
-def report(name, call, num_bytes, flops):
+def report(name: str, call: Callable[[], object], num_bytes: float, flops: float) -> None:
     """The best of a second's calls. One thread is timed by its own clock, which other processes disturb less."""
     clock = time.thread_time if torch.get_num_threads() == 1 else time.perf_counter
-    times = []
+    times: list[float] = []
     while len(times) < 3 or sum(times) < 1:
         start = clock()
         call()
@@ -51,7 +52,7 @@ def report(name, call, num_bytes, flops):
     print(f"{name:42}{best * 1e3:8.2f} ms{num_bytes / best / 1e9:7.1f} GB/s{flops / best / 1e9:7.0f} GFLOP/s")
 
 
-def measure_layers(ops, blocks, family):
+def measure_layers(ops: CpuOps, blocks: KVBlocks, family: str) -> None:
     stack = ops.layer_stack(random_layers([FAMILIES[family]] * NUM_LAYERS, DTYPE))
     count = NUM_LAYERS * SHAPE.width * (2 * (SHAPE.heads + SHAPE.kv_heads) * SHAPE.key_dim + 3 * SHAPE.mlp_width)
     for rows in (1, 4, 8, 32, 128) if family == "LLaMA" else (1, 32):
@@ -60,17 +61,19 @@ def measure_layers(ops, blocks, family):
         report(f"{family} layers, {rows} rows", partial(stack, *inputs, None), 2 * count, 2 * count * rows)
 
 
-def measure_logits(ops):
+def measure_logits(ops: CpuOps) -> None:
     # Several heads in turn, so that none stays in the cache.
     heads = itertools.cycle([random_linear(VOCAB_SIZE, SHAPE.width, DTYPE, False) for _ in range(4)])
     count = VOCAB_SIZE * SHAPE.width
     for rows in (1, 32, 128):
         hidden = randn(rows, SHAPE.width, dtype=DTYPE)
-        report(f"logits, {rows} rows", lambda x=hidden: ops.logits(x, next(heads)), 2 * count, 2 * count * rows)
+        report(
+            f"logits, {rows} rows", partial(lambda x: ops.logits(x, next(heads)), hidden), 2 * count, 2 * count * rows
+        )
 
 
-def measure_attention(ops, blocks):
-    def attend(query, batch, window):
+def measure_attention(ops: CpuOps, blocks: KVBlocks) -> None:
+    def attend(query: torch.Tensor, batch: AttentionBatch, window: int) -> None:
         for layer in range(NUM_LAYERS):
             ops.attention(query, blocks, layer, batch, AttentionParams(0.125, window))
 
@@ -86,7 +89,7 @@ def measure_attention(ops, blocks):
         report(f"attention, {name}", partial(attend, query, make_batch(spans, BLOCK_SIZE), window), num_bytes, flops)
 
 
-def measure_delta_rule(ops, heads=16, dim=128):
+def measure_delta_rule(ops: CpuOps, heads: int = 16, dim: int = 128) -> None:
     """One layer of Qwen3.5-0.8B's shape."""
     for seqs, tokens in ((1, 1), (32, 1), (1, 512)):
         inputs = [randn(seqs * tokens, heads, dim, dtype=DTYPE, seed=seed) for seed in range(3)]

@@ -35,8 +35,9 @@ class Redirected:
 
 
 def redirect(module: nn.Module) -> None:
-    has_parts = module._modules or "config" in vars(module)
-    if has_parts and type(module).__module__.partition(".")[0] not in _LEFT_ALONE and not _defines_config(stock_class(module)):
+    if isinstance(module, Redirected) or not (module._modules or "config" in vars(module)):
+        return
+    if type(module).__module__.partition(".")[0] not in _LEFT_ALONE and not _defines_config(stock_class(module)):
         add_mixin(module, Redirected)
 
 

@@ -128,6 +128,7 @@ class PagedGeneration(Redirected):
         prepared.callers = tuple(kwargs.get("logits_processor") or ())
         return prepared
 
+    @_replacement
     def _get_stopping_criteria(self, *args: Any, **kwargs: Any) -> Any:
         return prepare_criteria(self._stock._get_stopping_criteria, *args, **kwargs)
 
