@@ -308,3 +308,19 @@ def test_a_config_that_chooses_its_own_mode():
     inputs = left_padded([PROMPT]) | {"generation_config": AlwaysGreedy(num_beams=2, **SHORT)}
     with pytest.warns(UserWarning, match="AlwaysGreedy"):
         assert torch.equal(paged.generate(**inputs), stock.generate(**inputs))
+
+
+def test_a_plain_call_of_super_does_not_hide_phis_restart():
+    class Own(transformers.Phi3ForCausalLM):
+        def prepare_inputs_for_generation(self, *args, **kwargs):
+            return super().prepare_inputs_for_generation(*args, **kwargs)
+
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    sizes = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
+    config = transformers.Phi3Config(
+        **sizes, num_attention_heads=4, rope_parameters=rope, original_max_position_embeddings=len(PROMPT) + 2,
+        initializer_range=0.3, pad_token_id=0, eos_token_id=2,
+    )  # fmt: skip
+    stock = Own(config).eval()
+    with pytest.warns(UserWarning, match="prepare_inputs_for_generation"):
+        assert torch.equal(hf_paged.patch(copy.deepcopy(stock)).generate(**INPUTS), stock.generate(**INPUTS))
