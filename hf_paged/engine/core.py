@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from hf_paged.decoding.choice import Candidates, TokenQuery, choose
+from hf_paged.decoding.slices import rows_per_slice
 from hf_paged.decoding.strategy import Continuation
 from hf_paged.engine.extras import live_rows
 from hf_paged.engine.request_state import RequestState, TooLarge
@@ -237,7 +238,9 @@ def _score_prompts(output: SchedulerOutput[RequestState], logits: Tensor) -> Ten
     for chunk, rows in zip(output.chunks, logits.split([chunk.num_logits for chunk in output.chunks]), strict=True):
         if chunk.group.scores_prompt:
             targets = rows.new_tensor(chunk.sequence.tokens[chunk.start + 1 : chunk.end + 1], dtype=torch.int64)
-            losses = cross_entropy(rows[: len(targets)], targets, reduction="none")
+            size = rows_per_slice(logits)  # A softmax over all rows at once would copy the logits.
+            slices = zip(rows[: len(targets)].split(size), targets.split(size), strict=True)
+            losses = torch.cat([cross_entropy(*pair, reduction="none") for pair in slices])
             chunk.group.prompt_logprobs[chunk.start :] = losses.neg().tolist()
             rows = rows[len(targets) :]
             chunk.group.scores_prompt = not len(rows)

@@ -60,15 +60,21 @@ class GatedDeltaRule(StandIn):
 
     def _convolve(self, inputs: Tensor, states: Tensor, batch: StateBatch, windows: Tensor) -> Tensor:
         """A sequence's state is its latest inputs, as `[channels, kernel size]`."""
-        rows = torch.cat((states[batch.slots].mT.flatten(0, 1).to(inputs.dtype), inputs))
-        states[batch.slots] = rows[windows[batch.query_starts[1:] - 1]].mT.to(states.dtype)
-        bias = self._module.conv1d.bias
-        total = (
-            inputs.new_zeros(inputs.shape, dtype=torch.float32) if bias is None else bias.float().repeat(len(inputs), 1)
-        )
-        for tap, column in zip(self._taps.float().contiguous(), windows.T, strict=True):
-            total.addcmul_(rows.index_select(0, column), tap)
-        return functional.silu(total).to(inputs.dtype)
+        earlier = states.index_select(0, batch.slots)
+        if len(inputs) == len(earlier):  # Only decodes, so each state moves on by one input.
+            latest = earlier.roll(-1, 2)
+            latest[:, :, -1] = inputs
+            columns = latest.unbind(2)
+        else:
+            rows = torch.cat((earlier.mT.flatten(0, 1).to(inputs.dtype), inputs))
+            latest = rows[windows[batch.query_starts[1:] - 1]].mT.to(states.dtype)
+            columns = tuple(rows.index_select(0, column) for column in windows.T)
+        states.index_copy_(0, batch.slots.long(), latest)
+        taps, bias = self._taps.float().contiguous(), self._module.conv1d.bias
+        total = columns[0] * taps[0] if bias is None else torch.addcmul(bias.float(), columns[0], taps[0])
+        for column, tap in zip(columns[1:], taps[1:], strict=True):
+            total.addcmul_(column, tap)
+        return functional.silu(total, inplace=True).to(inputs.dtype)
 
 
 def _indices(step: Step, kernel_size: int, device: torch.device) -> tuple[StateBatch, Tensor]:

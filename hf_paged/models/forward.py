@@ -12,6 +12,7 @@ from hf_paged.models.attention import PAGED, StepCache
 from hf_paged.models.caller import ModelCaller
 from hf_paged.models.delta_rule import GatedDeltaRule
 from hf_paged.models.experts import GroupedExperts
+from hf_paged.models.fused.attention import RotaryAttention
 from hf_paged.models.fused.describe import describe_mlp
 from hf_paged.models.fused.stack import DeferredLayer, FusedLayer, stack_stand_ins
 from hf_paged.models.inspection import has_global_hooks, hook_ids, is_stock
@@ -36,6 +37,7 @@ class PackedForward:
     ) -> None:  # fmt: skip
         self._caller, self._spec, self._ops = caller, spec, ops
         self._watched, self._uses_kernels, self._has_fused = watched, uses_kernels, bool(fused)
+        self._attentions = {caller.modules[call.module_name] for call in spec.calls}
         self._head = caller.model.get_output_embeddings()
         self._stand_ins: dict[Any, Any] = {}
         stand_ins = self._stand_ins
@@ -90,6 +92,9 @@ class PackedForward:
         elif self._uses_kernels and module not in self._watched and (kernel := self._kernel_for(module)):
             self._stand_ins[module] = kernel
             return
+        elif self._uses_kernels and module in self._attentions and not has_global_hooks():
+            with suppress(LookupError):
+                self._stand_ins[module] = RotaryAttention(module)
         for child in module._modules.values():
             if child is not None and not isinstance(self._stand_ins.get(child), DeferredLayer):
                 self._visit(child, is_in_layer or isinstance(module, nn.ModuleList))

@@ -73,7 +73,7 @@ class Rotary(StandIn):
         if not widens:
             return result
         rounded = result[0].to(x.dtype), result[1].to(x.dtype)
-        step.unrounded[rounded[0]] = result
+        step.rope(*rounded, exact=result)
         return rounded
 
     def _by_regime(

@@ -36,15 +36,21 @@ class Step(Redirects):
     num_calls_done: int = 0
     num_mixer_calls_done: int = 0
     memo: dict[Any, Any] = field(default_factory=dict)  # What one layer works out for all.
-    # Both by the `cos` that the model passes to its layers.
-    ropes: dict[Tensor, Rope] = field(default_factory=dict)
-    unrounded: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    _ropes: dict[int, tuple[Tensor, Rope]] = field(default_factory=dict)  # By `cos`, which it keeps alive.
     deferred_input: Tensor | None = None  # See `fused.stack`.
     deferred_ropes: list[Rope | None] = field(default_factory=list)
 
     @lazy_property
     def query_starts(self) -> list[int]:
         return self.inputs.batch.query_starts.tolist()
+
+    def rope(self, cos: Tensor, sin: Tensor, exact: tuple[Tensor, Tensor] | None = None) -> Rope:
+        """What the model passes its layers, as the kernels take it. `exact` has the same before it was rounded."""
+        if id(cos) not in self._ropes:
+            # transformers repeats each angle for the second half of the features.
+            halves = (x[0, :, : x.shape[2] // 2].float().contiguous() for x in exact or (cos, sin))
+            self._ropes[id(cos)] = cos, Rope(*halves)
+        return self._ropes[id(cos)][1]
 
     def next_mixer_call(self) -> MixerCall:
         self.num_mixer_calls_done += 1

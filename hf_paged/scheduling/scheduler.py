@@ -45,13 +45,13 @@ class Scheduler(Generic[Group]):
         if len(parents) == len(continuations) == 1:
             parents[0].tokens = continuations[0][1]
             return
-        childless = dict(enumerate(parents))
-        children = [
-            childless.pop(parent) if parent in childless else self._fork(parents[parent]) for parent, _ in continuations
-        ]
-        for child, (_, tokens) in zip(children, continuations, strict=True):
-            child.tokens = tokens
-        for sequence in childless.values():
+        heirs = {parent: parents[parent] for parent, _ in continuations}
+        childless = [sequence for index, sequence in enumerate(parents) if index not in heirs]
+        children, dropped = [], iter(childless)
+        for parent, tokens in continuations:
+            children.append(heirs.pop(parent, None) or self._fork(parents[parent], next(dropped, None)))
+            children[-1].tokens = tokens
+        for sequence in childless:
             self._free(sequence)
         group.sequences = children
 
@@ -75,8 +75,8 @@ class Scheduler(Generic[Group]):
         output.num_states = self._states.num_touched
         return output
 
-    def _fork(self, parent: Sequence) -> Sequence:
-        child = parent.fork(self.pool)
+    def _fork(self, parent: Sequence, dropped: Sequence | None) -> Sequence:
+        child = parent.fork(self.pool, dropped)
         if parent.state >= 0:
             child.state = self._states.allocate()
             self._state_copies += parent.state, child.state

@@ -43,12 +43,20 @@ class Sequence:
             keys.append(sha256(parent + self.tokens[start : start + block_size].tobytes()).digest())
         return keys[index]
 
-    def fork(self, pool: BlockPool) -> "Sequence":
+    def fork(self, pool: BlockPool, dropped: "Sequence | None" = None) -> "Sequence":
+        """The child takes over the holds of a sibling that is about to be `dropped`, as far as their tables agree. So
+        beams pay for the blocks in which they differ, and not for their whole length."""
         child = Sequence(self.tokens, self.namespace, self.prompt_index)
         child.blocks, child.num_computed, child._keys = self.blocks[:], self.num_computed, self._keys[:]
         child.num_freed, child.prefill_len = self.num_freed, self.prefill_len
         child.past, child.past_len = self.past, self.past_len
-        pool.share(self.blocks[self.num_freed :])
+        first = common = self.num_freed
+        if dropped and dropped.num_freed == first:
+            common = min(len(self.blocks), len(dropped.blocks))
+            while common > first and self.blocks[common - 1] != dropped.blocks[common - 1]:
+                common -= 1
+            common = dropped.num_freed = common if self.blocks[first:common] == dropped.blocks[first:common] else first
+        pool.share(self.blocks[common:])
         return child
 
     def free(self, pool: BlockPool) -> None:

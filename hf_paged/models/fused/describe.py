@@ -76,9 +76,9 @@ def _mlp_of(children: dict[str, Any], layout: layouts.MLPLayout) -> MLP:
     return MLP(gate, inputs[-1], down, as_activation(children[layout.activation]))
 
 
-def _describe_attention(attention: Any, call: AttentionCall, cache: CacheLayer) -> SelfAttention:
-    children, forward = _children(attention), stock_class(attention).forward
-    layout = _matching(attention, layouts.ATTENTIONS, children.keys())
+def attention_layout(attention: nn.Module) -> layouts.AttentionLayout:
+    """Judges the module's own code, whatever its children are."""
+    layout, forward = _matching(attention, layouts.ATTENTIONS, _children(attention)), stock_class(attention).forward
     _check_code(attention, layouts.ATTENTION_WORDS)
     if uses_rope(attention):
         rope, names = global_of(forward, "apply_rotary_pos_emb"), names_in(forward)
@@ -86,6 +86,11 @@ def _describe_attention(attention: Any, call: AttentionCall, cache: CacheLayer) 
             raise LookupError("its RoPE function has been replaced, or pairs the features in another way")
         if any(names.index(norm) > names.index("apply_rotary_pos_emb") for norm in layout.norms):
             raise LookupError("it normalizes queries and keys after RoPE")
+    return layout
+
+
+def _describe_attention(attention: Any, call: AttentionCall, cache: CacheLayer) -> SelfAttention:
+    children, layout = _children(attention), attention_layout(attention)
     norms: list[Norm] = [as_norm(children[name]) for name in layout.norms]
     if any(norm.weight is None or len(norm.weight) != cache.shape.key_dim for norm in norms):
         raise LookupError("it does not normalize queries and keys head by head")

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Step, current_step
 from hf_paged.ops.interface import Ops
-from hf_paged.ops.operands import Layer, LayerStack, Rope
+from hf_paged.ops.operands import Layer, LayerStack
 
 
 class FusedLayer(NamedTuple):
@@ -48,7 +48,7 @@ class DeferredLayer(StandIn):
             return self._module(hidden_states, *args, **kwargs)
         if hidden_states is not step.deferred_input:
             raise RuntimeError("the model changes the hidden states between its layers")
-        step.deferred_ropes.append(_rope(step, *kwargs["position_embeddings"]) if self._uses_rope else None)
+        step.deferred_ropes.append(step.rope(*kwargs["position_embeddings"]) if self._uses_rope else None)
         step.num_calls_done += 1
         return hidden_states
 
@@ -70,12 +70,3 @@ class _Closing(DeferredLayer):
         if rows is None:
             return output[None]
         return torch.zeros_like(hidden).index_copy_(1, rows.long(), output[None])
-
-
-def _rope(step: Step, cos: Tensor, sin: Tensor) -> Rope:
-    """transformers repeats each angle for the second half of the features."""
-    if cos not in step.ropes:
-        step.ropes[cos] = Rope(
-            *(x[0, :, : x.shape[2] // 2].float().contiguous() for x in step.unrounded.get(cos, (cos, sin)))
-        )
-    return step.ropes[cos]
