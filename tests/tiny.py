@@ -103,6 +103,8 @@ def stock_model(shape="llama-gqa", seed=0, **overrides):
         for name, parameter in model.named_parameters():
             is_scale = ("norm" in name or ".ln_" in name) and name.endswith("weight")
             parameter.normal_(1.0 if is_scale else 0.0, 0.25)
+    if shape == "phi3-longrope" and transformers.__version__.startswith("5.17."):
+        model.generation_config.use_cache = False  # That version loses the whole text when it drops its cache.
     return model
 
 

@@ -59,17 +59,12 @@ class GatedDeltaRule(StandIn):
         return module.out_proj(normed.reshape(1, hidden.shape[1], -1))
 
     def _convolve(self, inputs: Tensor, states: Tensor, batch: StateBatch, windows: Tensor) -> Tensor:
-        """A sequence's state is its latest inputs, as `[channels, kernel size]`."""
-        earlier = states.index_select(0, batch.slots)
-        if len(inputs) == len(earlier):  # Only decodes, so each state moves on by one input.
-            latest = earlier.roll(-1, 2)
-            latest[:, :, -1] = inputs
-            columns = latest.unbind(2)
-        else:
-            rows = torch.cat((earlier.mT.flatten(0, 1).to(inputs.dtype), inputs))
-            latest = rows[windows[batch.query_starts[1:] - 1]].mT.to(states.dtype)
-            columns = tuple(rows.index_select(0, column) for column in windows.T)
-        states.index_copy_(0, batch.slots.long(), latest)
+        """A sequence's state is its latest inputs. Only this class reads it, so it lies by token, not by channel."""
+        states = states.view(len(states), len(self._taps), -1)
+        rows = torch.cat((states.index_select(0, batch.slots).flatten(0, 1).to(inputs.dtype), inputs))
+        latest = rows.index_select(0, windows[batch.query_starts[1:] - 1].flatten())
+        states.index_copy_(0, batch.slots.long(), latest.view(-1, *states.shape[1:]).to(states.dtype))
+        columns = [*(rows.index_select(0, column) for column in windows.T[:-1]), inputs]
         taps, bias = self._taps.float().contiguous(), self._module.conv1d.bias
         total = columns[0] * taps[0] if bias is None else torch.addcmul(bias.float(), columns[0], taps[0])
         for column, tap in zip(columns[1:], taps[1:], strict=True):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from hf_paged.models.inspection import hook_ids
+from hf_paged.models.inspection import has_global_hooks, hook_ids
 
 _ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 _SAMPLED_VALUES = 16
@@ -45,7 +45,7 @@ class Fingerprint:
         weights = self._weights()
         numbers = array("Q", map(Tensor.data_ptr, weights))
         numbers.extend([0 if tensor.is_inference() else tensor._version for tensor in weights])
-        numbers.append(_optimizer_steps[self._model])
+        numbers.extend((_optimizer_steps[self._model], has_global_hooks()))
         for module in self._modules:
             if module._forward_hooks or module._forward_pre_hooks:
                 numbers.extend(hook_ids(module))

@@ -15,6 +15,7 @@ from hf_paged.models.experts import GroupedExperts
 from hf_paged.models.fused.attention import RotaryAttention
 from hf_paged.models.fused.describe import describe_mlp
 from hf_paged.models.fused.stack import DeferredLayer, FusedLayer, stack_stand_ins
+from hf_paged.models.fused.trunk import FusedTrunk
 from hf_paged.models.inspection import has_global_hooks, hook_ids, is_stock
 from hf_paged.models.mixers import Mixer
 from hf_paged.models.model_input import ModelInput, ModelOutput
@@ -42,10 +43,15 @@ class PackedForward:
         self._stand_ins: dict[Any, Any] = {}
         stand_ins = self._stand_ins
         for run in _consecutive(fused):
-            stand_ins |= stack_stand_ins(ops, run)
+            stack = ops.layer_stack([layer.description for layer in run])
+            stand_ins |= stack_stand_ins(run, stack)
         self.is_unobserved = True  # Whether nothing but stock code and our kernels runs outside the layers.
         self._visit(caller.model, is_in_layer=False)
         stand_ins |= caller.adapters()  # After the visit, so that the modules inside them get kernels too.
+        self._trunk = None
+        if fused and self.is_unobserved:
+            with suppress(LookupError):
+                self._trunk = FusedTrunk(caller.model, fused, stack)
         self._owns_logits = self.is_unobserved and self._head in stand_ins
         self._redirects = caller.probe_redirects(PAGED, stand_ins) if is_probe else caller.redirects(PAGED, stand_ins)
         self._is_spread = {layer.device for layer in spec.layers + spec.states} != {caller.device}
@@ -58,15 +64,22 @@ class PackedForward:
             **vars(self._redirects), ops=self._ops, cache=cache, states=states, inputs=inputs, spec=self._spec,
             wanted_rows=rows if self.is_unobserved else None,
         )  # fmt: skip
-        positions = inputs.positions.long()
-        if rows is not None:  # Only an index on the host suits a head that lies on another device.
-            rows = rows.long().cpu() if self._is_spread else rows.long()
-        logits, output = self._caller.call(step, self._arguments(inputs), positions[None], StepCache(positions), rows)
-        if (step.num_calls_done, step.num_mixer_calls_done) != (len(self._spec.calls), len(self._spec.mixer_calls)):
-            raise RuntimeError("a hook or wrapper has kept a layer from running; unpatch the model")
+        if self._trunk and not inputs.embeddings:
+            logits, output = self._trunk(step), None
+        else:
+            logits, output = self._run_own_code(step, rows)
         # A hook may have kept the tensor that it saw.
         logits = logits[0, : inputs.num_logits].to(torch.float32, copy=not self._owns_logits).contiguous()
-        return ModelOutput(logits, output.hidden_states if inputs.wants_hidden_states else ())
+        return ModelOutput(logits, output.hidden_states if output and inputs.wants_hidden_states else ())
+
+    def _run_own_code(self, step: Step, rows: Tensor | None) -> tuple[Tensor, Any]:
+        positions = step.inputs.positions.long()
+        if rows is not None:  # Only an index on the host suits a head that lies on another device.
+            rows = rows.long().cpu() if self._is_spread else rows.long()
+        result = self._caller.call(step, self._arguments(step.inputs), positions[None], StepCache(positions), rows)
+        if (step.num_calls_done, step.num_mixer_calls_done) != (len(self._spec.calls), len(self._spec.mixer_calls)):
+            raise RuntimeError("a hook or wrapper has kept a layer from running; unpatch the model")
+        return result
 
     def _arguments(self, inputs: ModelInput) -> dict[str, Any]:
         arguments: dict[str, Any] = {"output_hidden_states": True} if inputs.wants_hidden_states else {}

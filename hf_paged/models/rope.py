@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from hf_paged.models.inspection import names_in
-from hf_paged.models.mixins import stock_class
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Step, current_step
 
@@ -53,7 +52,8 @@ def combined(scalings: list[LengthScaling]) -> LengthScaling | None:
 
 def restarts_past_threshold(model: Any) -> bool:
     """Phi-3 throws its cache away when a text outgrows the threshold, and computes all its tokens again."""
-    return "original_max_position_embeddings" in names_in(stock_class(model).prepare_inputs_for_generation)
+    methods = (vars(cls).get("prepare_inputs_for_generation") for cls in type(model).__mro__)
+    return any("original_max_position_embeddings" in names_in(method) for method in methods if method)
 
 
 class Rotary(StandIn):

@@ -12,8 +12,6 @@ from typing import Any, cast
 from transformers import GenerationMixin
 
 from hf_paged.models.errors import Unsupported
-from hf_paged.models.inspection import names_in
-from hf_paged.models.rope import restarts_past_threshold
 from hf_paged.patching.pass_through import passes_through
 
 # No decoding loop calls these, or they only choose how to compute the same result.
@@ -78,8 +76,6 @@ class Overrides:
         on_instance = (methods - _LOOPS.keys()) & vars(model).keys()
         self._on_instance = {name for name in on_instance if not _is_classes_own(model, name)}
         self.names |= self._on_instance
-        if _hides_restart(model):
-            self.names.add("prepare_inputs_for_generation")
 
     @property
     def in_preparation(self) -> set[str]:
@@ -107,13 +103,6 @@ def listed(names: Collection[str]) -> str:
 def _methods_of(cls: type) -> list[str]:
     members = vars(cls).items()
     return [name for name, x in members if name[:2] != "__" and (callable(x) or isinstance(x, classmethod))]
-
-
-def _hides_restart(model: Any) -> bool:
-    """The engine learns of Phi's restart from the outermost override, so even a plain call of super can hide it."""
-    methods = (vars(cls).get("prepare_inputs_for_generation") for cls in type(model).__mro__)
-    restarts = any("original_max_position_embeddings" in names_in(method) for method in methods if method)
-    return restarts and not restarts_past_threshold(model)
 
 
 def _is_classes_own(model: Any, name: str) -> bool:

@@ -322,5 +322,7 @@ def test_a_plain_call_of_super_does_not_hide_phis_restart():
         initializer_range=0.3, pad_token_id=0, eos_token_id=2,
     )  # fmt: skip
     stock = Own(config).eval()
-    with pytest.warns(UserWarning, match="prepare_inputs_for_generation"):
-        assert torch.equal(hf_paged.patch(copy.deepcopy(stock)).generate(**INPUTS), stock.generate(**INPUTS))
+    # Without a cache, stock computes every token again at each step, which gives what one restart does.
+    assert torch.equal(
+        served(hf_paged.patch(copy.deepcopy(stock)), **INPUTS), stock.generate(**INPUTS, use_cache=False)
+    )

@@ -53,6 +53,17 @@ def describe_layer(layer: Any, attention: nn.Module, call: AttentionCall, cache:
     )
 
 
+def trunk_parts(model: Any) -> list[Any]:
+    """The modules of a `TrunkLayout`, if the model does nothing but call those and its head."""
+    trunk = model.base_model
+    if set(_children(model).values()) != {trunk, model.get_output_embeddings()}:
+        raise LookupError("the model has more than a trunk and a head")
+    layout = _matching(trunk, layouts.TRUNKS, _children(trunk))
+    _check_code(trunk, layouts.TRUNK_WORDS)
+    _check_code(model, layouts.HEAD_WORDS)
+    return [trunk._modules[name] for name in layout]
+
+
 def uses_rope(attention: nn.Module) -> bool:
     return "apply_rotary_pos_emb" in names_in(stock_class(attention).forward) and _setting(attention, "use_rope", True)
 

@@ -25,8 +25,19 @@ class MLPLayout(NamedTuple):
     is_merged: bool = False  # Whether one matrix holds the gate above the up projection.
 
 
+class TrunkLayout(NamedTuple):
+    embedding: str
+    rotary: str
+    layers: str
+    norm: str
+
+
 _QKV = "q_proj", "k_proj", "v_proj"
 
+TRUNKS = (
+    TrunkLayout("embed_tokens", "rotary_emb", "layers", "norm"),
+    TrunkLayout("embed_in", "rotary_emb", "layers", "final_layer_norm"),  # GPT-NeoX
+)
 LAYERS = (
     # LLaMA, Mistral, Mixtral, Qwen2, Qwen3, Phi-3, Granite, SmolLM3 and their many lookalikes
     LayerLayout("self_attn", "mlp", ("input_layernorm", "post_attention_layernorm")),
@@ -76,3 +87,11 @@ MLP_WORDS = frozenset(_SHAPING.split())
 EXPERTS_WORDS = frozenset(f"{_SHAPING} jitter_noise torch empty_like uniform_".split())
 _ROUTING = "hidden_dim F linear weight torch nn functional softmax float topk top_k sum norm_topk_prob to dtype"
 ROUTER_WORDS = frozenset(f"reshape {_ROUTING}".split())
+_TRUNK = """ValueError DynamicCache config get_seq_length torch arange shape device unsqueeze isinstance dict enumerate
+    create_causal_mask create_sliding_window_causal_mask sliding_window has_sliding_layers layer_types num_hidden_layers
+    BaseModelOutputWithPast MoeModelOutputWithPast"""
+TRUNK_WORDS = frozenset(_TRUNK.split())
+_HEAD = """last_hidden_state slice_logits_to_keep isinstance int slice cache past_key_values hidden_states attentions
+    config vocab_size loss_function output_router_logits router_logits load_balancing_loss_func num_experts
+    num_experts_per_tok router_aux_loss_coef to device CausalLMOutputWithPast MoeCausalLMOutputWithPast"""
+HEAD_WORDS = frozenset(_HEAD.split())

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Step, current_step
-from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import Layer, LayerStack
 
 
@@ -21,8 +20,7 @@ class FusedLayer(NamedTuple):
     is_last: bool
 
 
-def stack_stand_ins(ops: Ops, run: Sequence[FusedLayer]) -> dict[nn.Module, StandIn]:
-    stack = ops.layer_stack([layer.description for layer in run])
+def stack_stand_ins(run: Sequence[FusedLayer], stack: LayerStack) -> dict[nn.Module, StandIn]:
     stand_ins: dict[nn.Module, StandIn] = {x.module: DeferredLayer(x, x is run[0]) for x in run[:-1]}
     stand_ins[run[-1].module] = _Closing(run[-1], len(run) == 1, stack)
     return stand_ins

@@ -1,0 +1,44 @@
+"""A model whose layers are all fused, and whose own code around them only strings plain modules together.
+
+Skipping that code saves a third of a millisecond a step, which a small model's single sequence would notice.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hf_paged.models.fused.describe import trunk_parts
+from hf_paged.models.fused.stack import FusedLayer
+from hf_paged.models.rope import length_scaling
+from hf_paged.models.step import Step, current_step
+from hf_paged.ops.operands import LayerStack
+
+
+class FusedTrunk:
+    """Raises LookupError for any other model."""
+
+    def __init__(self, model: Any, fused: Sequence[FusedLayer], stack: LayerStack) -> None:
+        self._embedding, self._rotary, layers, self._norm = trunk_parts(model)
+        self._head = model.get_output_embeddings()
+        if list(layers.children()) != [layer.module for layer in fused] or length_scaling(self._rotary):
+            raise LookupError("a layer runs its own code, or RoPE depends on the length")
+        if self._embedding.weight.dtype != fused[0].description.attention.output.weight.dtype:
+            raise LookupError("the embedding has another dtype than the layers")
+        self._stack = stack
+        self._uses_rope = [layer.uses_rope for layer in fused]
+
+    def __call__(self, step: Step) -> Tensor:
+        """The logits, as `[1, rows, vocabulary]`."""
+        inputs, stand_ins = step.inputs, step.stand_ins
+        token = current_step.set(step)  # A shard's modules ask whether this is a probe.
+        try:
+            hidden = stand_ins.get(self._embedding, self._embedding).forward(inputs.token_ids)
+            like = hidden.new_empty(0, dtype=torch.float32)
+            rope = step.rope(*self._rotary.forward(like, inputs.positions[None]))
+            ropes = [rope if uses_rope else None for uses_rope in self._uses_rope]
+            hidden = self._stack(hidden, step.cache, inputs.batch, ropes, step.wanted_rows)[None]
+            return stand_ins.get(self._head, self._head)(stand_ins.get(self._norm, self._norm)(hidden))
+        finally:
+            current_step.reset(token)
