@@ -25,6 +25,7 @@ class TestCpu(KernelContract):
     ("layout", "out_features", "in_features"),
     [
         ("plain", 1100, 40), ("plain", 21, 67), ("plain", 8, 4100), ("plain", 358, 3720), ("sliced", 600, 72),
+        ("plain", 1096, 40), ("plain", 360, 5208), ("sliced", 296, 2600),
         ("transposed", 4200, 24), ("transposed", 21, 67), ("transposed-sliced", 358, 330),
     ],
 )  # fmt: skip

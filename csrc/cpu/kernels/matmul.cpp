@@ -2,6 +2,7 @@
 
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/transposed_matmul.h"
+#include "cpu/kernels/widening_matmul.h"
 
 namespace hf_paged::HF_PAGED_ISA {
 namespace {
@@ -108,14 +109,15 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
 BlockGrid::BlockGrid(const PackedRows& input, const Linear& linear, int num_threads, bool for_packing)
     : num_rows_(input.num_rows), out_features_(linear.out_features) {
   const int64_t num_tiles = max(1, ceil_div(num_rows_, kTileRows));
-  const int64_t tiles_in_cache = kBlockInputBytes / (input.num_quads * sizeof(Quad) * kTileRows);
+  const int64_t quads_at_once = is_widened(linear) ? part_columns(linear) / 4 : input.num_quads;
+  const int64_t tiles_in_cache = kBlockInputBytes / (quads_at_once * sizeof(Quad) * kTileRows);
   const int64_t most_tiles = min(max(tiles_in_cache, kMinBlockTiles), kMaxBlockRows / kTileRows);
   block_rows_ = ceil_div(num_tiles, ceil_div(num_tiles, most_tiles)) * kTileRows;
   row_blocks_ = ceil_div(num_rows_, block_rows_);
   if (linear.transposed) {
     cut_transposed_features(num_threads);
   } else {
-    cut_features(num_threads, for_packing);
+    cut_features(num_threads, for_packing, is_widened(linear) ? kTileRows : kMaxStripedRows);
   }
   feature_blocks_ = striped_blocks_ + ceil_div(out_features_ - kPanelFeatures * stripe_features_, block_features_);
 }
@@ -126,7 +128,7 @@ void BlockGrid::cut_transposed_features(int num_threads) {
   block_features_ = round_up(ceil_div(out_features_, num_blocks), kStripFeatures);
 }
 
-void BlockGrid::cut_features(int num_threads, bool for_packing) {
+void BlockGrid::cut_features(int num_threads, bool for_packing, int64_t max_striped_rows) {
   // Narrow blocks even out the threads; wide ones cost less each.
   block_features_ = kMaxBlockFeatures;
   for (const int blocks_per_thread : kBlocksPerThread) {
@@ -135,7 +137,7 @@ void BlockGrid::cut_features(int num_threads, bool for_packing) {
 
   // Stripes are an odd number of units long: at a rounder distance, their streams would compete for one cache set.
   const int64_t unit = for_packing ? kMaxStripedRun : 4, units = out_features_ / (kPanelFeatures * unit);
-  const bool striped = num_rows_ <= kMaxStripedRows && units && block_features_ >= kPanelFeatures * unit;
+  const bool striped = num_rows_ <= max_striped_rows && units && block_features_ >= kPanelFeatures * unit;
   stripe_features_ = striped ? (units - 1 + units % 2) * unit : 0;
   striped_blocks_ = ceil_div(kPanelFeatures * stripe_features_, block_features_);
 }
@@ -168,6 +170,9 @@ MatmulSpace MatmulSpaces::operator[](int thread) const {
 void multiply(const PackedRows& input, const Linear& linear, Block block, Sums sums, const void* upcoming,
               const MatmulSpace& space) {
   if (linear.transposed) return multiply_transposed(input, linear, block, sums, space);
+#ifdef HF_PAGED_WIDENING_MATMUL
+  if (is_widened(linear)) return multiply_widening(input, linear, block, sums, upcoming, space);
+#endif
   with_type(linear.dtype,
             [&](auto type) { multiply_as<decltype(type)>(input, linear, block, sums, upcoming, space.panel); });
 }

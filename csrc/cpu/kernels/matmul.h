@@ -32,7 +32,7 @@ class BlockGrid {
   Block operator[](int64_t index) const;
 
  private:
-  void cut_features(int num_threads, bool for_packing);
+  void cut_features(int num_threads, bool for_packing, int64_t max_striped_rows);
   void cut_transposed_features(int num_threads);
 
   int64_t num_rows_, out_features_, block_rows_, block_features_, row_blocks_, feature_blocks_;

@@ -54,4 +54,30 @@ HF_PAGED_INLINE Floats repeat_quad(const Float16* source, int quad) {
   return _mm512_cvtph_ps(_mm256_set1_epi64x(read<int64_t>(source + 4 * quad)));
 }
 
+// The rest serves widening_matmul.h.
+
+struct QuadPairs {
+  Floats early, late;
+};
+
+// Eight elements of four rows: the first quad of each, and then the second.
+HF_PAGED_INLINE QuadPairs widen_rows(const BFloat16* first, int64_t stride) {
+  __m512i rows = _mm512_castsi128_si512(read<__m128i>(first));
+  rows = _mm512_inserti32x4(rows, read<__m128i>(first + stride), 1);
+  rows = _mm512_inserti32x4(rows, read<__m128i>(first + 2 * stride), 2);
+  rows = _mm512_inserti32x4(rows, read<__m128i>(first + 3 * stride), 3);
+  return {Floats(_mm512_unpacklo_epi16(__m512i{}, rows)), Floats(_mm512_unpackhi_epi16(__m512i{}, rows))};
+}
+
+// Lane `i` of quad `j` goes to lane `j` of quad `i`.
+HF_PAGED_INLINE Floats transpose_quads(Floats values) {
+  return _mm512_permutexvar_ps(__m512i(Words{0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}), values);
+}
+
+// The quads of `a` and `b` in turns.
+HF_PAGED_INLINE QuadPairs interleave_quads(Floats a, Floats b) {
+  constexpr Words kEarly = {0, 1, 2, 3, 16, 17, 18, 19, 4, 5, 6, 7, 20, 21, 22, 23};
+  return {_mm512_permutex2var_ps(a, __m512i(kEarly), b), _mm512_permutex2var_ps(a, __m512i(kEarly + 8), b)};
+}
+
 }  // namespace hf_paged::HF_PAGED_ISA

@@ -10,6 +10,7 @@
 
 typedef float __m128 __attribute__((vector_size(16)));
 typedef float __m512 __attribute__((vector_size(64)));
+typedef uint32_t __m128i __attribute__((vector_size(16)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
 typedef uint32_t __m512i __attribute__((vector_size(64)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
@@ -107,3 +108,19 @@ EMULATED __m256i _mm512_cvtps_ph(__m512 a, int /* _MM_FROUND_TO_NEAREST_INT */) 
 EMULATED __m256i _mm512_cvtneps_pbh(__m512 a) {
   return from_lanes<__m256i>([&](int i) { return to_bfloat16(a[i]); });
 }
+
+EMULATED __m512i _mm512_unpackhi_epi16(__m512i a, __m512i b) {
+  return __m512i(from_lanes<__m512bh>([&](int i) { return __m512bh(i % 2 ? b : a)[i / 8 * 8 + 4 + i % 8 / 2]; }));
+}
+
+EMULATED __m512i _mm512_inserti32x4(__m512i a, __m128i b, int quad) {
+  return from_lanes<__m512i>([&](int i) { return i / 4 == quad ? b[i % 4] : a[i]; });
+}
+
+EMULATED __m512i _mm512_castsi128_si512(__m128i a) { return _mm512_inserti32x4(__m512i{}, a, 0); }
+
+EMULATED __m512 _mm512_permutex2var_ps(__m512 a, __m512i choices, __m512 b) {
+  return from_lanes<__m512>([&](int i) { return (choices[i] & 16 ? b : a)[choices[i] % 16]; });
+}
+
+EMULATED __m512 _mm512_permutexvar_ps(__m512i choices, __m512 a) { return _mm512_permutex2var_ps(a, choices, a); }
