@@ -61,6 +61,7 @@ GENERAL_KINDS = {
     "cohere": {},
     "gpt_oss": _ALTERNATING | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2},  # Sinks.
     "qwen2_moe": _ALTERNATING | _EXPERTS | {"use_sliding_window": True, "shared_expert_intermediate_size": 16},
+    "qwen2_moe-no-window": _EXPERTS | {"shared_expert_intermediate_size": 16},  # It builds a mask that no layer uses.
     "llama4_text": {"attention_chunk_size": 6, "floor_scale": 4, "no_rope_layers": [1, 0], "head_dim": 8,
                     "intermediate_size_mlp": 32, "num_local_experts": 2},
     "deepseek_v3": {"num_key_value_heads": 4, "kv_lora_rank": 16, "q_lora_rank": 16, "qk_rope_head_dim": 8,

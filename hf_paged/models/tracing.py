@@ -27,7 +27,8 @@ _STOCK_ONLY = "this architecture runs on stock generate() only"
 @dataclass
 class _Trace(Redirects):
     names: dict[Any, str]
-    masks: list[tuple[Tensor, tuple[int, int]]] = field(default_factory=list)  # Each with its window and chunk.
+    # Each with its window and chunk, or None if those cannot describe it.
+    masks: list[tuple[Tensor, tuple[int, int] | None]] = field(default_factory=list)
     calls: list[AttentionCall] = field(default_factory=list)
     layers: list[CacheLayer] = field(default_factory=list)
     written: list[tuple[Tensor, Tensor]] = field(default_factory=list)  # Each layer's keys and values.
@@ -88,6 +89,8 @@ def trace(caller: ModelCaller) -> ModelSpec:
     except Exception as error:
         if isinstance(error, torch.OutOfMemoryError | MemoryError):
             raise
+        if any(name.endswith(".indexer") for name in caller.modules):
+            raise Unsupported(f"its sparse attention keeps an index in a cache of its own; {_STOCK_ONLY}") from error
         raise Unsupported(f"the model's code fails on the engine's cache ({summary(error)}); {_STOCK_ONLY}") from error
     if not (seen.calls or seen.states):
         raise Unsupported(f"the model does not call transformers' attention interface; {_STOCK_ONLY}")
@@ -108,9 +111,13 @@ def _record_attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     seen: _Trace = current_step.get()
-    spans = [(0, 0)] if attention_mask is None else [x for mask, x in seen.masks if mask.is_set_to(attention_mask)]
+    spans: list[tuple[int, int] | None] = [(0, 0)]
+    if attention_mask is not None:
+        spans = [span for mask, span in seen.masks if mask.is_set_to(attention_mask)]
     if not spans:
         raise Unsupported(f"{type(module).__name__} builds a mask of its own; {_STOCK_ONLY}")
+    if spans[0] is None:
+        raise Unsupported(f"the model's mask is not causal with a plain window or chunks; {_STOCK_ONLY}")
     if unknown := [name for name, x in options.items() if isinstance(x, Tensor) and name not in _KNOWN_TENSORS]:
         raise Unsupported(f"{type(module).__name__} passes `{unknown[0]}` to attention; {_STOCK_ONLY}")
     if any(x.dim() != 4 or (x.shape[0], x.shape[2]) != (1, _NUM_TOKENS) for x in (query, key, value)):
@@ -137,15 +144,15 @@ def _record_mask(mask_function: Any, dtype: torch.dtype, device: Any = None, loc
     )
     queries, keys = places[:, None], places[None, :]
     visible = mask_function(torch.zeros_like(queries), torch.zeros_like(queries), queries, keys).cpu()
-    for span in ((0, 0), (local_size, 0), (0, local_size)):
-        firsts = torch.tensor(
-            [AttentionParams(1.0, *span).first_visible(place) for place in places.tolist()], device="cpu"
-        )
-        if torch.equal(visible, (keys <= queries).cpu() & (keys.cpu() >= firsts[:, None])):
-            mask = torch.zeros((1, 1, _NUM_TOKENS, _NUM_TOKENS), dtype=dtype, device=device)
-            current_step.get().masks.append((mask, span))
-            return mask
-    raise Unsupported(f"the model's mask is not causal with a plain window or chunks; {_STOCK_ONLY}")
+
+    def describes(span: tuple[int, int]) -> bool:
+        firsts = torch.tensor(list(map(AttentionParams(1.0, *span).first_visible, places.tolist())), device="cpu")
+        return torch.equal(visible, (keys <= queries).cpu() & (keys.cpu() >= firsts[:, None]))
+
+    # An odd mask is no obstacle until a layer uses it. Qwen2-MoE builds one with a window of 0, and leaves it unused.
+    mask = torch.zeros((1, 1, _NUM_TOKENS, _NUM_TOKENS), dtype=dtype, device=device)
+    current_step.get().masks.append((mask, next(filter(describes, ((0, 0), (local_size, 0), (0, local_size))), None)))
+    return mask
 
 
 AttentionInterface.register(_TRACING, _record_attention)
