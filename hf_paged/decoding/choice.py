@@ -4,9 +4,10 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
+from itertools import repeat
 from math import inf
 from struct import unpack
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -80,37 +81,43 @@ def choose(ops: Ops, logits: Tensor, queries: list[TokenQuery]) -> list[Candidat
             wide.append(row)
     num_listed, num_best = min(num_listed, vocab_size), min(max(num_best, num_listed), vocab_size)
 
-    parts: list[Tensor] = []  # All float32, which holds any token id exactly.
+    parts: dict[str, Tensor] = {}
     if num_best:
         best = _top_k(ops, logits, num_best, normalized)
         if num_listed:
-            logsumexp = logits.new_zeros(len(queries)) if best.logsumexp is None else best.logsumexp
-            parts += best.token_ids[:, :num_listed].float(), best.values[:, :num_listed], logsumexp
+            listed = best[:2] if num_listed == num_best else (x[:, :num_listed] for x in best[:2])
+            parts["scores"], parts["token_ids"] = listed
+            if best.logsumexp is not None:
+                parts["logsumexps"] = best.logsumexp
         if narrow:
-            parts.append(_draw_narrow(best.values, best.token_ids, _Draws(narrow, queries, logits), vocab_size))
+            parts["narrow"] = _draw_narrow(best.values, best.token_ids, _Draws(narrow, queries, logits), vocab_size)
     if wide:
-        parts.append(_draw_in_slices(logits, wide, queries))
-    picks = [Candidates([], [], 0.0)] * len(queries)
-    if not parts:
-        return picks
-    answers = torch.cat([part.flatten() for part in parts]).cpu().numpy()
+        parts["wide"] = _draw_in_slices(logits, wide, queries)
+    answers = _on_host(parts)
 
+    picks = [Candidates([], [], 0.0)] * len(queries)
     if num_listed:
-        size = len(queries) * num_listed
-        token_ids, scores, logsumexps, answers = np.split(answers, [size, 2 * size, 2 * size + len(queries)])
-        shape = len(queries), num_listed
-        picks = list(map(Candidates, token_ids.astype(int).reshape(shape).tolist(), scores.reshape(shape).tolist(),
-                         logsumexps.tolist()))  # fmt: skip
-    drawn_ids, logprobs = answers[::2].astype(int).tolist(), answers[1::2].tolist()
+        picks = list(map(Candidates, answers["token_ids"], answers["scores"], answers.get("logsumexps", repeat(0.0))))
     tied = []
-    for row, token_id, logprob in zip(narrow + wide, drawn_ids, logprobs, strict=True):
+    for row, (token_id, logprob) in zip(
+        narrow + wide, answers.get("narrow", []) + answers.get("wide", []), strict=True
+    ):
         if token_id < 0:
             tied.append(row)
-        picks[row] = Candidates((token_id,), (logprob,), 0.0)
+        picks[row] = Candidates((int(token_id),), (logprob,), 0.0)
     if tied:
         for row, (token_id, logprob) in zip(tied, _draw_in_slices(logits, tied, queries).tolist(), strict=True):
             picks[row] = Candidates((int(token_id),), (logprob,), 0.0)
     return picks
+
+
+def _on_host(parts: dict[str, Tensor]) -> dict[str, Any]:
+    """As lists. They leave another device in one transfer, as float32, which holds any token id exactly."""
+    if not all(part.is_cpu for part in parts.values()):
+        together = torch.cat([part.flatten().float() for part in parts.values()]).cpu()
+        pieces = zip(parts.items(), together.split([part.numel() for part in parts.values()]), strict=True)
+        parts = {name: piece.view(part.shape).to(part.dtype) for (name, part), piece in pieces}
+    return {name: part.tolist() for name, part in parts.items()}
 
 
 def _top_k(ops: Ops, logits: Tensor, k: int, with_logsumexp: bool) -> TopK:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -130,7 +129,7 @@ class PackedForward:
             if not module._modules:
                 linear = as_linear(module)
                 # The head's result stays in float32, so that near ties are not rounded into ties.
-                multiply = partial(ops.logits, head=linear) if module is self._head else ops.bind_linear(linear)
+                multiply = ops.bind_logits(linear) if module is self._head else ops.bind_linear(linear)
                 return Kernel(module, _joined(multiply, module), linear.weight.dtype)
             mlp = describe_mlp(module)
             joining = next((part for part in module.children() if hasattr(type(part), "join")), None)

@@ -47,9 +47,7 @@ class Step(Redirects):
     def rope(self, cos: Tensor, sin: Tensor, exact: tuple[Tensor, Tensor] | None = None) -> Rope:
         """What the model passes its layers, as the kernels take it. `exact` has the same before it was rounded."""
         if id(cos) not in self._ropes:
-            # transformers repeats each angle for the second half of the features.
-            halves = (x[0, :, : x.shape[2] // 2].float().contiguous() for x in exact or (cos, sin))
-            self._ropes[id(cos)] = cos, Rope(*halves)
+            self._ropes[id(cos)] = cos, as_rope(*exact or (cos, sin))
         return self._ropes[id(cos)][1]
 
     def next_mixer_call(self) -> MixerCall:
@@ -64,6 +62,11 @@ class Step(Redirects):
             moved: dict[str, Any] = {name: x.to(device) for name, x in vars(batch).items() if isinstance(x, Tensor)}
             self.memo[device] = replace(batch, plan=None, **moved)
         return self.memo[device]
+
+
+def as_rope(cos: Tensor, sin: Tensor) -> Rope:
+    """transformers repeats each angle for the second half of the features, and the kernels take it once."""
+    return Rope(*(x[0, :, : x.shape[2] // 2].float().contiguous() for x in (cos, sin)))
 
 
 current_step: ContextVar[Any] = ContextVar("current_step", default=None)

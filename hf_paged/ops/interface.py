@@ -142,6 +142,9 @@ class Ops(ABC):
     def bind_linear(self, linear: Linear) -> Callable[[Tensor], Tensor]:
         return partial(self.linear, linear=linear)
 
+    def bind_logits(self, head: Linear) -> Callable[[Tensor], Tensor]:
+        return partial(self.logits, head=head)
+
     def bind_norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
         return partial(self.norm, norm=norm)
 

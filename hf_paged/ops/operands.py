@@ -22,9 +22,11 @@ class KVBlocks:
     def __init__(self, layers: Sequence[Tensor], key_dims: Sequence[int]) -> None:
         self.layers = list(layers)
         self.key_dims = list(key_dims)
+        self.checked: dict[int, Any] = {}  # What a backend has found out about a layer's tensor, until it is replaced.
         self._addresses: dict[torch.device, Tensor] = {}
 
     def replace(self, layer: int, tensor: Tensor) -> None:
+        self.checked.pop(layer, None)
         self.layers[layer] = tensor
         if tensor.device in self._addresses:
             self._addresses[tensor.device][layer] = tensor.data_ptr()

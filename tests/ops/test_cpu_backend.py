@@ -198,6 +198,19 @@ def test_a_bound_call_outlives_a_parameter_s_data():
     assert torch.equal(multiply(hidden), expected)
 
 
+def test_a_bound_head_reuses_its_memory_only_when_nothing_refers_to_it():
+    head, inputs = Linear(randn(70_001, 8), None), [randn(6, 8, seed=seed) for seed in range(3)]
+    multiply = CpuOps().bind_logits(head)
+    kept = multiply(inputs[0])[2:, 5].detach()
+    second = multiply(inputs[1])
+    torch.testing.assert_close(kept, (inputs[0] @ head.weight.T)[2:, 5])
+    address = second.data_ptr()
+    del second
+    third = multiply(inputs[2][:4])
+    assert third.data_ptr() == address
+    torch.testing.assert_close(third, inputs[2][:4] @ head.weight.T)
+
+
 def test_large_logits_and_pools_own_their_memory():
     ops, head = CpuOps(), Linear(randn(70_001, 8), None)
     first, second = (ops.logits(randn(2, 3, 8, seed=seed), head) for seed in (1, 2))

@@ -13,7 +13,7 @@ from hf_paged.ops import checks
 from hf_paged.ops.cpu import step, structs, weights
 from hf_paged.ops.cpu.bound import bind
 from hf_paged.ops.cpu.layer_stack import CpuLayerStack, can_stack
-from hf_paged.ops.cpu.memory import empty_in_huge_pages
+from hf_paged.ops.cpu.memory import RecycledFloats, empty_in_huge_pages
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import (
     MLP,
@@ -81,7 +81,7 @@ class CpuOps(Ops):
         rope: Rope | None,
     ) -> Tensor:  # fmt: skip
         cache = blocks.layers[layer]
-        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        layout = step.checked_cache(blocks, layer)
         indices = step.checked_batch(self._native, batch, layout.block_size)
         query = step.checked_query(query, cache, layout, batch)
         num_tokens, num_heads, key_dim = query.shape
@@ -97,7 +97,7 @@ class CpuOps(Ops):
 
     def read_kv(self, blocks: KVBlocks, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
         cache, slots = blocks.layers[layer], slots.contiguous()
-        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        layout = step.checked_cache(blocks, layer)
         checks.check_tensor("slots", slots, structs.CPU, torch.int64, (None,))
         key = cache.new_empty(len(slots), layout.num_kv_heads, layout.key_dim)
         value = cache.new_empty(len(slots), layout.num_kv_heads, layout.value_dim)
@@ -110,7 +110,7 @@ class CpuOps(Ops):
         self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
     ) -> Tensor:
         cache = blocks.layers[layer]
-        layout = step.checked_cache(cache, blocks.key_dims[layer])
+        layout = step.checked_cache(blocks, layer)
         indices = step.checked_batch(self._native, batch, layout.block_size)
         query = step.checked_query(query, cache, layout, batch)
         num_tokens, num_heads, _ = query.shape
@@ -123,8 +123,7 @@ class CpuOps(Ops):
         return output
 
     def copy_blocks(self, blocks: KVBlocks, pairs: Tensor) -> None:
-        layers = list(blocks.layers)
-        layouts = [step.checked_cache(*layer) for layer in zip(layers, blocks.key_dims, strict=True)]
+        layouts = [step.checked_cache(blocks, layer) for layer in range(len(blocks.layers))]
         pairs = pairs.contiguous()
         checks.check_tensor("pairs", pairs, structs.CPU, torch.int32, (None, 2))
         self._native.copy_blocks(layouts, structs.indices(pairs), torch.get_num_threads())
@@ -176,7 +175,7 @@ class CpuOps(Ops):
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         if not _can_multiply(hidden, head) or self._torch_multiplies_faster(hidden):
             return super().logits(hidden, head)
-        # The heap would hand over fresh small pages at most steps, whose faults can cost as much as the product.
+        # The heap would hand over fresh small pages, whose faults can cost as much as the product.
         output = empty_in_huge_pages((*hidden.shape[:-1], head.weight.shape[0]), torch.float32)
         return self._multiply(hidden, head, output)
 
@@ -223,6 +222,19 @@ class CpuOps(Ops):
             return unbound
         kernel, (out_features, in_features) = self._build.bind_linear(structs.linear(linear)), like.shape
         return bind(kernel, linear, like.dtype, in_features, out_features, self._max_native_rows(like.dtype), unbound)
+
+    def bind_logits(self, head: Linear) -> Callable[[Tensor], Tensor]:
+        unbound, like = super().bind_logits(head), head.weight
+        if not (weights.is_native(like) and weights.can_read_linear(head, like)):
+            return unbound
+        multiply, described, (vocab_size, width) = self._build.linear, structs.linear(head), like.shape
+        code, float32 = structs.DTYPE_CODES[like.dtype], structs.DTYPE_CODES[torch.float32]
+
+        def kernel(hidden: int, num_rows: int, logits: int, num_threads: int) -> None:
+            multiply((hidden, code, width), num_rows, described, (logits, float32, vocab_size), num_threads)
+
+        max_rows = self._max_native_rows(like.dtype)
+        return bind(kernel, head, like.dtype, width, vocab_size, max_rows, unbound, RecycledFloats().empty)
 
     def bind_norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
         unbound, like = super().bind_norm(norm), norm.weight

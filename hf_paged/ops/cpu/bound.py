@@ -13,7 +13,7 @@ Kernel = Callable[[int, int, int, int], None]
 
 def bind(
     kernel: Kernel, module: object, dtype: torch.dtype, in_features: int, out_features: int, max_rows: float,
-    unbound: Callable[[Tensor], Tensor],
+    unbound: Callable[[Tensor], Tensor], new_output: Callable[[list[int]], Tensor] | None = None,
 ) -> Callable[[Tensor], Tensor]:  # fmt: skip
     """`kernel` reads the weights of `module`. It gets contiguous inputs up to `max_rows`, and `unbound` all others."""
     is_square = in_features == out_features
@@ -30,7 +30,10 @@ def bind(
                 and not is_autocast_enabled("cpu")
             ):
                 shape[-1] = out_features
-                output = empty_like(hidden) if is_square else hidden.new_empty(*shape)
+                if new_output:
+                    output = new_output(shape)
+                else:
+                    output = empty_like(hidden) if is_square else hidden.new_empty(*shape)
                 kernel(address, num_rows, output.data_ptr(), get_num_threads())
                 return output
         return unbound(hidden)

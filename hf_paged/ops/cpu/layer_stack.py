@@ -40,9 +40,7 @@ class CpuLayerStack:
     def __call__(
         self, hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch, ropes: Sequence[Rope | None], rows: Tensor | None
     ) -> Tensor:
-        caches = [blocks.layers[layer] for layer in self._cache_layers]
-        key_dims = [blocks.key_dims[layer] for layer in self._cache_layers]
-        layouts = list(map(step.checked_cache, caches, key_dims))
+        layouts = [step.checked_cache(blocks, layer) for layer in self._cache_layers]
         if not self._fits(layouts) or len(hidden) > self._max_rows:
             return self._op_by_op(hidden, blocks, batch, ropes, rows)
         indices = step.checked_batch(self._native, batch, layouts[0].block_size)
@@ -55,9 +53,9 @@ class CpuLayerStack:
         # Most layers share their rope. The checked one may be a copy, which must live until the stack has run.
         checked: dict[tuple[int, int], tuple[Rope | None, structs.Struct]] = {}
         described = []
-        for rope, cache, key_dim in zip(ropes, caches, key_dims, strict=True):
-            if (id(rope), key_dim) not in checked:
-                dense = rope and step.checked_rope(rope, cache, key_dim, batch)
+        for rope, layer in zip(ropes, self._cache_layers, strict=True):
+            if (id(rope), key_dim := blocks.key_dims[layer]) not in checked:
+                dense = rope and step.checked_rope(rope, blocks.layers[layer], key_dim, batch)
                 checked[id(rope), key_dim] = dense, structs.rope(dense)
             described.append(checked[id(rope), key_dim][1])
         output = hidden.new_empty(len(hidden if rows is None else rows), self._width)

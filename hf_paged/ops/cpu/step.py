@@ -4,7 +4,6 @@ They run several times a layer, so each starts with a quick test. Only what fail
 `hf_paged.ops.checks`, which finds the fault and words it.
 """
 
-from functools import lru_cache
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from hf_paged.ops import checks
 from hf_paged.ops.cpu import structs
-from hf_paged.ops.operands import AttentionBatch, Rope
+from hf_paged.ops.operands import AttentionBatch, KVBlocks, Rope
 
 _MAX_HEAD_DIM = 576  # As in csrc/cpu/operands.h.
 
@@ -41,29 +40,25 @@ def unsupported(dtype: torch.dtype, key_dim: int, value_dim: int, block_size: in
     return checks.unsupported_cache(dtype, key_dim, value_dim, block_size, _MAX_HEAD_DIM)
 
 
-def checked_cache(cache: Tensor, key_dim: int) -> CacheLayer:
-    layout = None
-    if cache.is_cpu and cache.is_contiguous():
-        layout = _cache_layer(cache.data_ptr(), cache.dtype, cache.shape, key_dim)
-    if not (layout and layout.address):
+def checked_cache(blocks: KVBlocks, layer: int) -> CacheLayer:
+    if (layout := blocks.checked.get(layer)) is None:
+        cache, key_dim = blocks.layers[layer], blocks.key_dims[layer]
         checks.check_cache(cache, key_dim, "cpu", _MAX_HEAD_DIM)
-    assert layout
+        num_blocks, num_kv_heads, block_size, width = cache.shape
+        code = structs.DTYPE_CODES[cache.dtype]
+        layout = CacheLayer(cache.data_ptr(), code, num_blocks, num_kv_heads, block_size, key_dim, width - key_dim)
+        blocks.checked[layer] = layout
     return layout
-
-
-@lru_cache(maxsize=1024)
-def _cache_layer(address: int, dtype: torch.dtype, shape: torch.Size, key_dim: int) -> CacheLayer | None:
-    if len(shape) != 4 or not shape[1] or unsupported(dtype, key_dim, shape[3] - key_dim, shape[2]):
-        return None
-    return CacheLayer(address, structs.DTYPE_CODES[dtype], shape[0], shape[1], shape[2], key_dim, shape[3] - key_dim)
 
 
 def checked_batch(native: ModuleType, batch: AttentionBatch, block_size: int) -> Any:
     """The native copy of the batch's indices, made and checked at the step's first layer."""
     plan = batch.plan
     if not (type(plan) is _Plan and plan.native is native and plan.block_size == block_size):
-        checks.check_batch(batch, structs.CPU)
         columns = batch.slots, batch.query_starts, batch.context_lens, batch.table_starts, batch.block_tables
+        is_plain = all(x.ndim == 1 and _is_dense(x, torch.int32) for x in columns)
+        if not (is_plain and columns[1].numel() - 1 == columns[2].numel() == columns[3].numel()):
+            checks.check_batch(batch, structs.CPU)
         indices = native.Batch(*map(structs.indices, columns), block_size)
         plan = batch.plan = _Plan(native, block_size, batch.slots.shape, indices)
     elif plan.shape != batch.slots.shape:
@@ -89,10 +84,10 @@ def checked_rope(rope: Rope, cache: Tensor, key_dim: int, batch: AttentionBatch)
     cos, sin = rope
     shape = cos.shape
     fits = len(shape) == 2 and shape[0] == batch.plan.shape[0] and 2 * shape[1] <= key_dim and sin.shape == shape
-    if fits and _is_dense_float32(cos) and _is_dense_float32(sin):
+    if fits and _is_dense(cos, torch.float32) and _is_dense(sin, torch.float32):
         return rope
     return checks.checked_rope(rope, cache, key_dim, batch)
 
 
-def _is_dense_float32(tensor: Tensor) -> bool:
-    return tensor.dtype is torch.float32 and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() != 0
+def _is_dense(tensor: Tensor, dtype: torch.dtype) -> bool:
+    return tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous() and tensor.data_ptr() != 0
