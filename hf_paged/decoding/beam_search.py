@@ -58,6 +58,7 @@ class BeamSearch(DecodingStrategy):
         self._done = [False] * len(prompts)
         self._is_raw = True  # Whether the picks come straight from the logits, and so are not yet normalized.
         self._ranked: list[Ranking] | None = None  # Each prompt's candidates, if `query` has found them itself.
+        self._last: tuple[list[float], list[int]] = [], []  # The totals and rows of the last step's candidates.
 
     def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
         params, rules, num_rows = self.params, self._rules, len(self._totals)
@@ -139,9 +140,18 @@ class BeamSearch(DecodingStrategy):
                 finished += [self._finish(ranking, place, _FILLER, "length") for place in fillers]
         if all(self._done):
             self.outputs = [row for index in range(len(self.prompts)) for row in self._best_rows(index)]
+            self._last = totals, ranking.rows
             return []
         self._places, self._totals = places, [totals[place] for place in places]
         return self._run_on(ranking, places)
+
+    def last_parents(self) -> Tensor:
+        """The rows that would have run on after the end, by which stock reorders its cache once more. In float32 the
+        candidates that stopped are tied, so only the same call of `topk` puts them in stock's order."""
+        totals, rows = self._last
+        table = torch.tensor(totals, dtype=torch.float32, device="cpu").view(len(self.prompts), -1)
+        best = table.topk(self._rules.num_beams).indices
+        return torch.tensor(rows, device="cpu").view_as(table).gather(1, best).flatten()
 
     def _run_on(self, ranking: Ranking, places: list[int]) -> list[Continuation]:
         rows, token_ids = [ranking.rows[place] for place in places], [ranking.token_ids[place] for place in places]

@@ -22,6 +22,12 @@ def padded_hidden_states(requests: list[RequestState], mask: Tensor, repeats: in
     return _padded(first, mask), *(_padded(steps[step], one_token) for step in sorted(steps))
 
 
+def with_earlier_tokens(steps: tuple[tuple[Tensor, ...], ...]) -> tuple[tuple[Tensor, ...], ...]:
+    """Without a cache, each of stock's steps has the whole text so far. Here they are views of one tensor."""
+    whole, width = [torch.cat(layer, dim=-2) for layer in zip(*steps, strict=True)], steps[0][0].shape[-2]
+    return tuple(tuple(layer[..., : width + step, :] for layer in whole) for step in range(len(steps)))
+
+
 def _padded(rows: dict[int, list[Tensor]], mask: Tensor) -> tuple[Tensor, ...]:
     tables = [x.new_zeros(*x.shape[:-3], *mask.shape, x.shape[-1]) for x in next(iter(rows.values()))]
     for row, layers in rows.items():

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
+from hf_paged.decoding.beam_search import BeamSearch
 from hf_paged.decoding.strategy import Prompt
 from hf_paged.distributed.shard import shard_of
 from hf_paged.engine.engine import Engine
@@ -15,7 +16,7 @@ from hf_paged.engine.request_state import RequestState, TooLarge
 from hf_paged.models.attention import CACHE_ARGUMENTS
 from hf_paged.models.errors import Unsupported
 from hf_paged.patching.batch_view import BatchView
-from hf_paged.patching.hidden_states import padded_hidden_states
+from hf_paged.patching.hidden_states import padded_hidden_states, with_earlier_tokens
 from hf_paged.patching.request_builder import RequestBuilder
 from hf_paged.patching.stock_cache import StockCache
 
@@ -59,6 +60,7 @@ class PaddedCall:
         self._keeps_hidden_states = config.return_dict_in_generate and config.output_hidden_states
         if self._keeps_hidden_states and shard_of(engine.model):
             raise Unsupported("only rank 0 would get output_hidden_states; leave it out")
+        self._check_recomputing()
         if self.is_lockstep:
             views = [BatchView(prompts, prompt_ids)]
         else:
@@ -104,6 +106,19 @@ class PaddedCall:
                 self._engine.wait(lambda: request.is_done, [request])
             raise
 
+    def _check_recomputing(self) -> None:
+        """Stock computes earlier tokens again with `use_cache=False`, and when Phi-3 restarts. That can show."""
+        config, model = self._builder.config, self._builder.snapshot.model
+        lengths, scaling = self._mask.sum(1).tolist(), model.rope_scaling
+        more = self._builder.max_new_tokens - 1
+        changes_rope = scaling and any(scaling.regime(length) != scaling.regime(length + more) for length in lengths)
+        if changes_rope and not (config.use_cache or model.restart_length):
+            raise Unsupported("with use_cache=False this model's RoPE changes for earlier tokens too; set it to True")
+        if self._keeps_hidden_states and changes_rope and model.restart_length:
+            raise Unsupported(f"this model's hidden states start over at {model.restart_length} tokens; ask for fewer")
+        if self._keeps_hidden_states and not config.use_cache and config.num_beams > 1:
+            raise Unsupported("with use_cache=False each beam repeats its earlier hidden states; set it to True")
+
     def _stock_cache(self, cache: Any) -> StockCache | None:
         """None if nobody will see the cache."""
         builder, is_callers = self._builder, getattr(cache, "_is_user_defined", False)
@@ -146,6 +161,8 @@ class PaddedCall:
         cache = self._cache and self._cache.filled(
             self._engine, self._requests, self._fed(new_tokens), self._embeddings
         )
+        if is_beams and cache is not None:
+            cache.reorder_cache(self._last_parents())
         if not config.return_dict_in_generate:
             return sequences
         fields = {
@@ -156,7 +173,8 @@ class PaddedCall:
         }
         if self._keeps_hidden_states:
             uncached = self._mask[:, self._cache.past_len if self._cache else 0 :]
-            fields["hidden_states"] = padded_hidden_states(self._requests, uncached, self._repeats)
+            steps = padded_hidden_states(self._requests, uncached, self._repeats)
+            fields["hidden_states"] = steps if config.use_cache else with_earlier_tokens(steps)
         if not is_beams:
             return GenerateDecoderOnlyOutput(**fields)
         totals = sequences.new_tensor([row.score for row in rows], dtype=torch.float32)
@@ -174,6 +192,13 @@ class PaddedCall:
             new_tokens = self._table([[*tokens, fill] for tokens in beams], fill)
         prompts = self._input_ids if self._embeddings is None else self._input_ids.new_zeros(self._mask.shape)
         return torch.cat((prompts, new_tokens[:, :-1]), dim=1)
+
+    def _last_parents(self) -> Tensor:
+        parents: list[int] = []
+        for request in self._requests:
+            assert isinstance(request.strategy, BeamSearch)
+            parents += (request.strategy.last_parents() + len(parents)).tolist()
+        return self._input_ids.new_tensor(parents, dtype=torch.int64)
 
     def _table(self, rows: list[list[int]], fill: int) -> Tensor:
         width = max(map(len, rows))

@@ -132,3 +132,34 @@ def test_hidden_states_start_after_a_callers_cache():
         states.append(model.generate(**inputs, past_key_values=cache).hidden_states)
     close(*states)
     assert paged.engine.stats().computed_tokens == 8 + 6
+
+
+@pytest.mark.parametrize("kind", ["llama-gqa", "gemma2", "deepseek_v3"])
+@pytest.mark.parametrize("num_beams", [2, 5])
+def test_the_rows_of_a_beam_searchs_cache_are_in_stocks_order(kind, num_beams):
+    stock, paged = model_pair(kind)
+    inputs = left_padded(random_prompts(6, 6, 6)) | RETURNING | {"min_new_tokens": 7, "num_beams": num_beams}
+    ours, theirs = served(paged, **inputs).past_key_values, stock.generate(**inputs).past_key_values
+    close([(x.keys, x.values) for x in ours.layers], [(x.keys, x.values) for x in theirs.layers])
+
+
+def test_without_a_cache_each_step_has_the_hidden_states_of_the_whole_text():
+    stock, paged = model_pair()
+    inputs = left_padded(random_prompts(6, 6)) | RETURNING | {"min_new_tokens": 7}
+    inputs |= {"output_hidden_states": True, "use_cache": False}
+    close(served(paged, **inputs).hidden_states, stock.generate(**inputs).hidden_states)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("llama-gqa", {"use_cache": False, "num_beams": 2}),
+        ("llama-dynamic-rope", {"use_cache": False}),
+        ("phi3-longrope", {}),
+    ],
+)
+def test_a_call_falls_back_where_it_shows_that_stock_computes_earlier_tokens_again(kind, settings):
+    stock, paged = model_pair(kind)
+    inputs = left_padded(PROMPTS[1:2]) | RETURNING | {"min_new_tokens": 7, "output_hidden_states": True} | settings
+    with pytest.warns(UserWarning, match="falls back"):
+        close(paged.generate(**inputs).hidden_states, stock.generate(**inputs).hidden_states)
