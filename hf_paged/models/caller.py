@@ -22,6 +22,8 @@ from hf_paged.models.mixins import Redirected, redirect, stock_class
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Redirects, current_step
 
+_EXTRA_OUTPUTS = ("output_attentions", "output_hidden_states", "output_router_logits")
+
 
 class ModelCaller:
     def __init__(self, model: Any, modules: dict[str, nn.Module]) -> None:
@@ -32,8 +34,7 @@ class ModelCaller:
         self.device = _execution_device(self.embedding)
         self.cache_argument, self.keeps_rows = _arguments_of(stock_class(model))
         # A config can ask for these by default, and a step has no use for them.
-        asked = [name for name in ("output_attentions", "output_hidden_states") if getattr(model.config, name, None)]
-        self._options = dict.fromkeys(asked, False)
+        self._options = {name: False for name in _EXTRA_OUTPUTS if getattr(model.config, name, None)}
         for module in modules.values():
             redirect(module)
 

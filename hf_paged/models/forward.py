@@ -39,6 +39,7 @@ class PackedForward:
         self._caller, self._spec, self._ops = caller, spec, ops
         self._watched, self._uses_kernels, self._has_fused = watched, uses_kernels, bool(fused)
         self._attentions = {caller.modules[call.module_name] for call in spec.calls}
+        self._has_rope_hook = has_global_hooks() or any(map(is_rotary, watched))
         self._head = caller.model.get_output_embeddings()
         self._stand_ins: dict[Any, Any] = {}
         stand_ins = self._stand_ins
@@ -105,7 +106,7 @@ class PackedForward:
         elif self._uses_kernels and module not in self._watched and (kernel := self._kernel_for(module)):
             self._stand_ins[module] = kernel
             return
-        elif self._uses_kernels and module in self._attentions and not has_global_hooks():
+        elif self._uses_kernels and module in self._attentions and not self._has_rope_hook:
             with suppress(LookupError):
                 self._stand_ins[module] = RotaryAttention(module)
         for child in module._modules.values():

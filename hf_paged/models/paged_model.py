@@ -58,6 +58,7 @@ class PagedModel:
         if isinstance(self.findings.spec, str):
             raise Unsupported(self.findings.spec)
         self.spec = self.findings.spec
+        self.caller.keeps_rows = self.spec.keeps_rows
 
         num_embeddings, self.embedding_width = self.caller.embedding.weight.shape
         if self.spec.num_logits > num_embeddings:
@@ -109,6 +110,8 @@ class PagedModel:
         if has_global_hooks():
             return set(self._modules)
         hooked = {module for module in self._modules if hook_ids(module)}
+        if any(map(is_rotary, hooked)):  # The kernels read half of the angles, and the hook may change the other half.
+            hooked |= {self.caller.modules.get(call.module_name, self.module) for call in self.spec.calls}
         return {module for module in self._modules if not hooked.isdisjoint(module.modules())} if hooked else hooked
 
     def check_prompt(

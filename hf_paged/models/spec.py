@@ -53,6 +53,7 @@ class ModelSpec:
     stock_layers: tuple[int, ...] | None
     mixer_calls: tuple[MixerCall, ...]
     states: tuple[StateSpec, ...]
+    keeps_rows: bool  # Whether the forward takes a tensor of rows as `logits_to_keep`.
 
     @property
     def window(self) -> int:

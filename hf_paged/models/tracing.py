@@ -10,6 +10,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, Cache, Dyna
 from hf_paged.models.attention import StepCache, read_params
 from hf_paged.models.caller import ModelCaller
 from hf_paged.models.errors import Unsupported, summary
+from hf_paged.models.inspection import is_stock
 from hf_paged.models.spec import AttentionCall, CacheLayer, MixerCall, ModelSpec, StateSpec
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Redirects, current_step
@@ -75,14 +76,8 @@ class _TracingMixer(StandIn):
 
 def trace(caller: ModelCaller) -> ModelSpec:
     """Raises `Unsupported` if the model does anything that the engine's attention cannot."""
-    redirects = caller.probe_redirects(_TRACING, caller.adapters() | {x: _TracingMixer(x) for x in caller.mixers})
-    names = {module: name for name, module in caller.modules.items()}
-    names |= {twin: names[module] for module, twin in redirects.stand_ins.items() if isinstance(twin, nn.Module)}
-    seen = _Trace(**vars(redirects), names=names)
-    positions = torch.arange(_NUM_TOKENS, device=caller.device)
-    tokens = torch.tensor([caller.probe_tokens(_NUM_TOKENS)], device=caller.device)
     try:
-        logits, _ = caller.call(seen, {"input_ids": tokens}, positions[None], _TracingCache(positions), None)
+        seen, logits = _traced_forward(caller, {})
     except Unsupported:
         raise
     except Exception as error:
@@ -101,7 +96,31 @@ def trace(caller: ModelCaller) -> ModelSpec:
         _stock_layers(seen),
         tuple(seen.mixer_calls),
         tuple(seen.states),
+        caller.keeps_rows and (is_stock(caller.model) or _keeps_rows(caller, logits)),
     )
+
+
+def _traced_forward(caller: ModelCaller, arguments: dict[str, Any]) -> tuple[_Trace, Tensor]:
+    redirects = caller.probe_redirects(_TRACING, caller.adapters() | {x: _TracingMixer(x) for x in caller.mixers})
+    names = {module: name for name, module in caller.modules.items()}
+    names |= {twin: names[module] for module, twin in redirects.stand_ins.items() if isinstance(twin, nn.Module)}
+    seen = _Trace(**vars(redirects), names=names)
+    positions = torch.arange(_NUM_TOKENS, device=caller.device)
+    tokens = torch.tensor([caller.probe_tokens(_NUM_TOKENS)], device=caller.device)
+    logits, _ = caller.call(seen, arguments | {"input_ids": tokens}, positions[None], _TracingCache(positions), None)
+    return seen, logits
+
+
+def _keeps_rows(caller: ModelCaller, logits: Tensor) -> bool:
+    """Someone's own forward may take only a number there, or count on the logits of every token."""
+    rows = torch.arange(_NUM_TOKENS - 1, device="cpu")
+    try:
+        _, kept = _traced_forward(caller, {"logits_to_keep": rows})
+    except (TypeError, ValueError, RuntimeError, IndexError, AssertionError):
+        return False
+    # The head may round differently for another number of rows.
+    tolerance = 0.05 * float(logits.nan_to_num(0, 0, 0).float().std())
+    return kept.shape[1] == len(rows) and torch.allclose(kept, logits[:, rows], rtol=0.05, atol=tolerance)
 
 
 def _record_attention(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from hf_paged.models.errors import Unsupported, summary
 from hf_paged.models.forward import PackedForward
 from hf_paged.models.fused.stack import FusedLayer
+from hf_paged.models.inspection import is_stock
 from hf_paged.models.paged_model import PagedModel
 from hf_paged.models.stand_in import StandIn
 from hf_paged.notices import warn
@@ -20,10 +21,10 @@ from hf_paged.runner.sizing import is_out_of_memory
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
 from hf_paged.scheduling.sequence import Sequence
 
-# The probe packs two sequences, and has computed this many tokens of each after each step. So it holds two prompts side
-# by side, and then the rest of a prompt beside a decode.
-_ENDS = ((2, 4), (5, 5))
-_LENGTH = 5
+# The probe packs two sequences of this many tokens. Code that we have never seen gets longer ones, since it may go by
+# the length of the text.
+_LENGTH, _LONG_LENGTH = 5, 40
+_KNOWN_PACKAGES = ("peft", "hf_paged")
 # An error is the distance between two rows of logits, as a share of the right row's spread. This much always passes.
 _TOLERANCE = {torch.bfloat16: 0.03, torch.float16: 0.004}
 _FLOAT32_TOLERANCE = 1e-3
@@ -75,7 +76,7 @@ def _mismatch(model: PagedModel, ops: Ops, block_size: int, fused: Listing[Fused
 
 def _excess_error(model: PagedModel, ops: Ops, block_size: int, fused: Listing[FusedLayer]) -> float | None:
     """The error if it is too large, and otherwise 0. None if the model's own logits are constant or not finite."""
-    tokens = torch.tensor(model.caller.probe_tokens(2 * _LENGTH), device=model.device).view(2, _LENGTH)
+    tokens = torch.tensor(model.caller.probe_tokens(2 * _probe_length(model)), device=model.device).view(2, -1)
     expected = _eager_logits(model, tokens, noise=0)
     if not _centered(expected, expected).any(-1).all():
         return None
@@ -96,6 +97,25 @@ def _excess_error(model: PagedModel, ops: Ops, block_size: int, fused: Listing[F
     return 0 if error <= _NOISE_FACTOR * noise else error
 
 
+def _probe_length(model: PagedModel) -> int:
+    """Past the limits here, a forward with no cache rightly differs from one with a cache, or fails."""
+    if all(map(_is_known, model.caller.modules.values())):
+        return _LENGTH
+    limits = model.max_positions, model.rope_scaling and model.rope_scaling.threshold
+    return max(_LENGTH, min([_LONG_LENGTH, *filter(None, limits)]))
+
+
+def _is_known(module: nn.Module) -> bool:
+    return is_stock(module) or "_hf_hook" in vars(module) or type(module).__module__.startswith(_KNOWN_PACKAGES)
+
+
+def _probe_steps(length: int) -> list[tuple[int, int]]:
+    """How many tokens of each sequence are computed after each step: two prompts side by side, and then the rest of a
+    prompt beside a decode. A long probe ends with one token alone, which is how a model's code tells a decode."""
+    steps = [(2, length - 1), (length, length)]
+    return steps if length == _LENGTH else [steps[0], (length - 1, length), steps[1]]
+
+
 def _is_rowwise_exact(model: PagedModel) -> bool:
     """Experts and quantized matmuls may round a token differently, depending on the others in its step."""
     return not (getattr(model.module, "is_quantized", False) or any("expert" in name for name in model.caller.modules))
@@ -106,7 +126,7 @@ def _eager_logits(model: PagedModel, tokens: Tensor, noise: float) -> Tensor:
     caller, stand_ins = model.caller, {}
     if noise:
         stand_ins[caller.embedding] = _Shaken(caller.embedding, noise)
-    positions = torch.arange(_LENGTH, device=model.device).expand_as(tokens)
+    positions = torch.arange(tokens.shape[1], device=model.device).expand_as(tokens)
     return caller.call(caller.probe_redirects("eager", stand_ins), {"input_ids": tokens}, positions, None, None)[
         0
     ].float()
@@ -124,7 +144,7 @@ class _Shaken(StandIn):
 
 
 def _packed_logits(model: PagedModel, forward: PackedForward, runner: Runner, tokens: Tensor) -> Tensor:
-    num_blocks = -(-_LENGTH // runner.cache.layout.block_size)
+    num_blocks = -(-tokens.shape[1] // runner.cache.layout.block_size)
     sequences = [Sequence(array("i", row), b"") for row in tokens.tolist()]
     logits: list[list[Tensor]] = [[], []]
     for index, sequence in enumerate(sequences):
@@ -132,14 +152,16 @@ def _packed_logits(model: PagedModel, forward: PackedForward, runner: Runner, to
         sequence.state = index
     model = copy(model)  # Other threads may be running its real forward.
     model.forward = forward
-    for ends in _ENDS:
+    for ends in _probe_steps(tokens.shape[1]):
         output: SchedulerOutput[Any] = SchedulerOutput(num_states=2 * bool(model.spec.states))
         for sequence, end in zip(sequences, ends, strict=True):
+            if end == sequence.num_computed:
+                continue
             output.chunks.append(Chunk(None, sequence, sequence.num_computed, end, [], end - sequence.num_computed))
             output.num_tokens += end - sequence.num_computed
             sequence.num_computed = end
         rows = runner.run(model, output, 2 * num_blocks).logits.split([chunk.num_logits for chunk in output.chunks])
-        for own, part in zip(logits, rows, strict=True):
+        for own, part in zip(logits, rows, strict=False):
             own.append(part)
     return torch.stack([torch.cat(own) for own in logits])
 

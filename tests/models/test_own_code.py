@@ -1,0 +1,89 @@
+"""Someone's own forward, hook or setting gives stock's answers: on the engine if it can, and otherwise on stock."""
+
+import copy
+
+import pytest
+import torch
+from transformers import LlamaForCausalLM
+from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+import hf_paged
+from tests.tiny import VOCAB, assert_matches_stock, left_padded, model_pair, random_prompts, stock_model
+
+PROMPTS = random_prompts(3, 21, 12)
+LONG = {"max_new_tokens": 9, "min_new_tokens": 9}
+
+
+class KeepsANumberOfLogits(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, logits_to_keep=0, **options):
+        output = self.model(input_ids, attention_mask=attention_mask, **options)
+        logits = self.lm_head(output.last_hidden_state[:, -logits_to_keep:])
+        return CausalLMOutputWithPast(logits=logits, past_key_values=output.past_key_values)
+
+
+class ReadsEveryTokensLogits(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, **options):
+        output = super().forward(input_ids, attention_mask=attention_mask, **options)
+        output.logits = output.logits + 9 * torch.nn.functional.one_hot((input_ids + 1) % VOCAB, VOCAB)
+        return output
+
+
+class SteersWhileDecoding(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, **options):
+        output = super().forward(input_ids, attention_mask=attention_mask, **options)
+        output.logits[..., 5] += 10 * (input_ids.shape[1] == 1)
+        return output
+
+
+class StretchedRotary(LlamaRotaryEmbedding):
+    def forward(self, x, position_ids):
+        return super().forward(x, position_ids * min(1, 16 / (int(position_ids.max()) + 1)))
+
+
+@pytest.mark.parametrize("cls", [KeepsANumberOfLogits, ReadsEveryTokensLogits])
+def test_a_forward_that_cannot_pick_rows_of_logits_is_served(cls):
+    stock = stock_model()
+    stock.__class__ = cls
+    paged = hf_paged.patch(copy.deepcopy(stock))
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
+    assert_matches_stock(stock, paged, PROMPTS[:1], **LONG)
+
+
+@pytest.mark.parametrize(("path", "cls"), [("", SteersWhileDecoding), ("model.rotary_emb", StretchedRotary)])
+def test_a_forward_that_goes_by_the_length_falls_back(path, cls):
+    stock = stock_model()
+    stock.get_submodule(path).__class__ = cls
+    paged, inputs = hf_paged.patch(copy.deepcopy(stock)), left_padded(random_prompts(12, 12)) | LONG
+    with pytest.warns(UserWarning, match="differs from the eager forward"):
+        assert torch.equal(paged.generate(**inputs), stock.generate(**inputs))
+    assert paged.engine.stats().fallbacks == 1
+
+
+@pytest.mark.parametrize("kind", ["mistral-window", "gemma2", "llama-dynamic-rope", "gpt2", "qwen3_5_text", "mamba"])
+def test_the_longer_probe_admits_a_subclass_of_any_kind(kind):
+    stock = stock_model(kind)
+    base = type(stock)
+
+    def forward(self, input_ids=None, attention_mask=None, position_ids=None, **options):
+        return base.forward(self, input_ids, attention_mask=attention_mask, position_ids=position_ids, **options)
+
+    stock.__class__ = type("Subclass", (base,), {"forward": forward})
+    assert_matches_stock(stock, hf_paged.patch(copy.deepcopy(stock)), PROMPTS, **LONG)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "qwen2_moe"])
+def test_a_config_that_still_asks_for_router_logits_after_training(kind):
+    stock = stock_model(kind, output_router_logits=True)
+    paged = hf_paged.patch(copy.deepcopy(stock))
+    stock.config.output_router_logits = False  # They change no token, and stock's loss on them fails with a mask.
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
+
+
+@pytest.mark.parametrize("kind", ["llama-gqa", "olmo2"])
+def test_a_hook_that_changes_half_of_ropes_angles(kind):
+    stock, paged = model_pair(kind)
+    scale = torch.tensor([1.0] * 4 + [0.1] * 4)
+    for model in (stock, paged):
+        model.model.rotary_emb.register_forward_hook(lambda _, __, output: (output[0] * scale, output[1]))
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
