@@ -66,7 +66,11 @@ def _subclass(mixin: type, base: type) -> Any:
     namespace = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
     if mixin.__reduce_ex__ is object.__reduce_ex__:
         namespace["__reduce_ex__"] = _reduce_to_stock  # type: ignore[assignment]
-    return type(base.__name__, (mixin, base), namespace | {"_stock_class": base})
+    subclass = type(base.__name__, (mixin, base), namespace | {"_stock_class": base})
+    # transformers gives each subclass of a layer the base's forward as it is now, which would hide a later replacement.
+    if "forward" in vars(subclass):
+        delattr(subclass, "forward")
+    return subclass
 
 
 def _reduce_to_stock(module: nn.Module, protocol: int) -> tuple[Any, ...]:

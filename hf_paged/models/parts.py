@@ -7,7 +7,6 @@ float32 numbers. That is exact whatever the model's own dtype and weights are.
 from collections.abc import Callable
 from copy import copy
 from functools import cache
-from inspect import unwrap
 from itertools import product
 from typing import Any, get_args
 
@@ -50,14 +49,10 @@ def as_activation(module: Any) -> Activation:
     raise LookupError(f"the activation is not SiLU, ReLU or GELU ({_full_name(module)})")
 
 
-def is_half_split_rope(function: Any) -> bool:
-    """Whether a model's `apply_rotary_pos_emb` pairs the features as the kernels do."""
-    helper = getattr(unwrap(function), "__globals__", {}).get("rotate_half")
-    return _is_half_split_rope(function, helper)
-
-
 @cache
-def _is_half_split_rope(function: Any, _helper: Any) -> bool:
+def is_half_split_rope(function: Any, _helper: Any) -> bool:
+    """Whether a model's `apply_rotary_pos_emb` pairs the features as the kernels do. It is tried again whenever the
+    helper that it calls has been replaced."""
     heads, angles = _noise(3, 2, 16), _noise(3, 8)
     rope = Rope(angles.cos(), angles.sin())
     inputs = heads.transpose(0, 1)[None]

@@ -1,6 +1,8 @@
 """A model's structure: all that decides what its forward computes, but for its hooks and its weights' values."""
 
+import sys
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 from torch import nn
@@ -32,13 +34,20 @@ def structure_of(modules: Iterable[nn.Module]) -> tuple[Any, ...]:
             if x is not None
         ]
         parts.append((cls, len(module._modules), settings, *weights))
-    return *parts, *map(_code_of, classes), *map(_fields, configs.values())
+    files = dict.fromkeys(cls.__module__ for cls in classes if cls.__module__.startswith("transformers.models."))
+    return *parts, *map(_code_of, classes), *map(_functions_in, files), *map(_fields, configs.values())
 
 
 def _code_of(cls: Any) -> tuple[Any, ...]:
     """Its forward and what that calls, since libraries replace methods and module-level functions too."""
     called = (getattr(cls, name, None) or global_of(cls.forward, name) for name in names_in(cls.forward))
     return cls.forward, *(x.__code__ for x in called if hasattr(x, "__code__"))
+
+
+def _functions_in(module_name: str) -> tuple[Any, ...]:
+    """A model's helpers, such as `rotate_half`, which its forward reaches only through other functions."""
+    members = list(getattr(sys.modules.get(module_name), "__dict__", {}).values())
+    return tuple(x.__code__ for x in members if type(x) is FunctionType)
 
 
 def _identity(function: Any) -> Any:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import LlamaForCausalLM
 from transformers.modeling_outputs import CausalLMOutputWithPast
-from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+from transformers.models.llama import modeling_llama
 
 import hf_paged
 from tests.tiny import VOCAB, assert_matches_stock, left_padded, model_pair, random_prompts, stock_model
@@ -36,7 +36,7 @@ class SteersWhileDecoding(LlamaForCausalLM):
         return output
 
 
-class StretchedRotary(LlamaRotaryEmbedding):
+class StretchedRotary(modeling_llama.LlamaRotaryEmbedding):
     def forward(self, x, position_ids):
         return super().forward(x, position_ids * min(1, 16 / (int(position_ids.max()) + 1)))
 
@@ -87,3 +87,26 @@ def test_a_hook_that_changes_half_of_ropes_angles(kind):
     for model in (stock, paged):
         model.model.rotary_emb.register_forward_hook(lambda _, __, output: (output[0] * scale, output[1]))
     assert_matches_stock(stock, paged, PROMPTS, **LONG)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"), [(modeling_llama, "rotate_half"), (modeling_llama.LlamaDecoderLayer, "forward")]
+)
+def test_code_that_is_replaced_after_the_first_call(owner, name, monkeypatch):
+    stock, paged = model_pair()
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: -original(*args, **kwargs) / 2)
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
+    assert torch.equal(paged(**left_padded(PROMPTS)).logits, stock(**left_padded(PROMPTS)).logits)
+
+
+def test_a_model_that_has_generated_still_checkpoints_its_layers():
+    calls = []
+    stock, paged = model_pair()
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
+    for model in (stock, paged):
+        model.train().gradient_checkpointing_enable()
+        model.model.layers[0].mlp.register_forward_pre_hook(lambda *_, model=model: calls.append(model))
+        model(**left_padded(PROMPTS)).logits.sum().backward()
+    assert calls.count(paged) == calls.count(stock) == 2

@@ -93,7 +93,7 @@ def attention_layout(attention: nn.Module) -> layouts.AttentionLayout:
     _check_code(attention, layouts.ATTENTION_WORDS)
     if uses_rope(attention):
         rope, names = global_of(forward, "apply_rotary_pos_emb"), names_in(forward)
-        if not (is_stock_function(rope) and is_half_split_rope(rope)):
+        if not (is_stock_function(rope) and is_half_split_rope(rope, global_of(forward, "rotate_half"))):
             raise LookupError("its RoPE function has been replaced, or pairs the features in another way")
         if any(names.index(norm) > names.index("apply_rotary_pos_emb") for norm in layout.norms):
             raise LookupError("it normalizes queries and keys after RoPE")
