@@ -15,7 +15,7 @@ from hf_paged.models.fingerprint import Fingerprint
 from hf_paged.models.forward import PackedForward
 from hf_paged.models.fused.describe import describe_layer, uses_rope
 from hf_paged.models.fused.stack import FusedLayer
-from hf_paged.models.inspection import has_global_hooks, hook_ids
+from hf_paged.models.inspection import has_global_hooks, hook_ids, is_stock
 from hf_paged.models.obstacles import check_for_obstacles
 from hf_paged.models.rope import combined, is_rotary, length_scaling, restarts_past_threshold
 from hf_paged.models.spec import CacheLayout, ModelSpec
@@ -100,6 +100,9 @@ class PagedModel:
                 if len({parameter.dtype for parameter in layer.parameters()} | {self.spec.dtype}) > 1:
                     raise LookupError("its weights have several dtypes")
                 previous, is_last = siblings._modules.get(str(index - 1)), index == len(siblings) - 1
+                # Someone's own loop over the layers may read or change the hidden states between them.
+                if not all(is_stock(named[owner]) for owner in _owners(path)):
+                    previous = None
                 described.append(FusedLayer(layer, index, description, uses_rope(attention), previous, is_last))
             except LookupError as cause:
                 self.slow_layers.setdefault(str(cause), []).append(index)
@@ -188,6 +191,11 @@ class PagedModel:
                 del known[next(iter(known))]
             known[structure] = findings
         return findings
+
+
+def _owners(path: str) -> list[str]:
+    """The names of the modules that hold this one, the model's own included."""
+    return [".".join(path.split(".")[:depth]) for depth in range(path.count(".") + 1)]
 
 
 def _layer_index(path: str) -> int:

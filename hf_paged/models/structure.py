@@ -27,7 +27,8 @@ def structure_of(modules: Iterable[nn.Module]) -> tuple[Any, ...]:
         if isinstance(config := own.get("config"), PreTrainedConfig):
             configs[id(config)] = config
         # Other modules' attributes may be counters, and a rotary module keeps its latest length in one.
-        settings = settings_of(module) if is_stock(module) and not is_rotary(module) else _identity(own.get("forward"))
+        is_plain = is_stock(module) and not is_rotary(module)
+        settings = settings_of(module) if is_plain else (_identity(own.get("forward")), *_switches(module))
         weights = [
             (type(x), x.dtype, x.shape, x.device, x.is_contiguous())
             for x in module._parameters.values()
@@ -48,6 +49,11 @@ def _functions_in(module_name: str) -> tuple[Any, ...]:
     """A model's helpers, such as `rotate_half`, which its forward reaches only through other functions."""
     members = list(getattr(sys.modules.get(module_name), "__dict__", {}).values())
     return tuple(x.__code__ for x in members if type(x) is FunctionType)
+
+
+def _switches(module: nn.Module) -> list[tuple[str, Any]]:
+    """Its flags, and the attributes that are None. Those can turn other code on, and cannot be counters."""
+    return [(name, x) for name, x in settings_of(module) if x is None or type(x) is bool]
 
 
 def _identity(function: Any) -> Any:

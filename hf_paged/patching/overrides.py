@@ -41,7 +41,7 @@ _LOOPS = {
     "_beam_search": {
         "_beam_search", "_flatten_beam_dim", "_unflatten_beam_dim", "_gather_beams", "_check_early_stop_heuristic",
         "_beam_search_has_unfinished_sequences", "_get_top_k_continuations", "_get_running_beams_for_next_iteration",
-        "_update_finished_beams",
+        "_update_finished_beams", "_reorder_cache",
     },
 }  # fmt: skip
 # Overrides in transformers' own models that change nothing for text, by the model's folder. Most of them only pass
@@ -66,6 +66,7 @@ class Overrides:
 
     def __init__(self, model: Any) -> None:
         methods = {name for cls in GenerationMixin.__mro__[:-1] for name in _methods_of(cls)} - _IDLE
+        methods.add("_reorder_cache")  # Stock has none, but its beam search calls a model's.
         self.names = {
             name
             for cls in type(model).__mro__
@@ -118,7 +119,8 @@ def _is_harmless(member: Any, name: str) -> bool:
         return False
     if _is_known(function, name):
         return True
-    return member is function and passes_through(function, name, getattr(GenerationMixin, name))
+    stock = getattr(GenerationMixin, name, None)
+    return member is function and stock is not None and passes_through(function, name, stock)
 
 
 @lru_cache(maxsize=1024)

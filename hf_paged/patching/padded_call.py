@@ -235,7 +235,8 @@ def _checked_mask(input_ids: Tensor, arguments: dict[str, Any], repeats: int) ->
     """Which of the inputs' places hold tokens, on the host."""
     embeddings, mask, positions = (arguments.get(name) for name in ("inputs_embeds", "attention_mask", "position_ids"))
     shape = (input_ids if embeddings is None else embeddings).shape[:2]
-    if mask is not None and mask.shape != shape:
+    # Stock drops a mask that hides nothing, and then only the positions show how wide it was.
+    if (mask is not None and mask.shape != shape) or (positions is not None and positions.shape[-1] > shape[1]):
         raise Unsupported("attention_mask does not have the shape of the inputs; pass all tokens, cached ones too")
     mask = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
     if empty := (~mask.any(dim=1)).nonzero().flatten().tolist():

@@ -4,8 +4,8 @@ import copy
 
 import pytest
 import torch
-from transformers import LlamaForCausalLM
-from transformers.modeling_outputs import CausalLMOutputWithPast
+from transformers import LlamaForCausalLM, LlamaModel
+from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.models.llama import modeling_llama
 
 import hf_paged
@@ -110,3 +110,68 @@ def test_a_model_that_has_generated_still_checkpoints_its_layers():
         model.model.layers[0].mlp.register_forward_pre_hook(lambda *_, model=model: calls.append(model))
         model(**left_padded(PROMPTS)).logits.sum().backward()
     assert calls.count(paged) == calls.count(stock) == 2
+
+
+class SteersBetweenLayers(LlamaModel):
+    strength = 0.0
+
+    def forward(self, input_ids=None, attention_mask=None, position_ids=None, **options):
+        cache = options.get("cache") or options.get("past_key_values")
+        hidden = self.embed_tokens(input_ids)
+        mask = modeling_llama.create_causal_mask(self.config, hidden, attention_mask, cache)
+        rotation = self.rotary_emb(hidden, position_ids)
+        for layer in self.layers:
+            hidden = layer(hidden, attention_mask=mask, position_embeddings=rotation, **options)
+            hidden += self.strength
+        return BaseModelOutputWithPast(self.norm(hidden), cache)
+
+
+def test_someones_own_loop_over_the_layers_may_start_to_steer_later():
+    stock = stock_model()
+    stock.model.__class__ = SteersBetweenLayers
+    paged = hf_paged.patch(copy.deepcopy(stock))
+    for strength in (0.0, 2.0):
+        stock.model.strength = paged.model.strength = strength
+        assert_matches_stock(stock, paged, PROMPTS, **LONG)
+    assert len(paged.engine.snapshot().model.fused) == 2
+
+
+class BansOnRequest(LlamaForCausalLM):
+    def forward(self, input_ids=None, attention_mask=None, **options):
+        output = super().forward(input_ids, attention_mask=attention_mask, **options)
+        if self.banned is not None:
+            output.logits[:, -1, self.banned] = -torch.inf
+        return output
+
+
+def test_a_switch_that_turns_other_code_on_brings_a_new_check():
+    stock = stock_model()
+    stock.__class__, stock.banned = BansOnRequest, None
+    paged, inputs = hf_paged.patch(copy.deepcopy(stock)), left_padded(PROMPTS) | LONG
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
+    stock.banned = paged.banned = range(40, VOCAB)
+    with pytest.warns(UserWarning, match="differs from the eager forward"):
+        assert torch.equal(paged.generate(**inputs), stock.generate(**inputs))
+
+
+class NeverReorders(LlamaForCausalLM):
+    def _reorder_cache(self, cache, beam_indices):
+        return cache
+
+
+def test_a_models_own_way_to_reorder_its_cache_sends_only_beams_to_stock():
+    stock = stock_model()
+    stock.__class__ = NeverReorders
+    paged, inputs = hf_paged.patch(copy.deepcopy(stock)), left_padded(PROMPTS) | LONG | {"num_beams": 3}
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
+    with pytest.warns(UserWarning, match="_reorder_cache"):
+        assert torch.equal(paged.generate(**inputs), stock.generate(**inputs))
+
+
+def test_a_callers_cache_with_only_the_new_tokens_falls_back_and_says_so():
+    stock, paged = model_pair()
+    inputs, outputs = left_padded(PROMPTS[1:2]) | LONG, []
+    first, inputs["input_ids"] = inputs["input_ids"].split([5, 16], dim=1)
+    with pytest.warns(UserWarning, match="pass all tokens"), torch.no_grad():
+        outputs += [model.generate(**inputs, past_key_values=stock(first).past_key_values) for model in (stock, paged)]
+    assert torch.equal(*outputs)
