@@ -137,6 +137,9 @@ def _record_attention(
         raise Unsupported(f"{type(module).__name__} builds a mask of its own; {_STOCK_ONLY}")
     if spans[0] is None:
         raise Unsupported(f"the model's mask is not causal with a plain window or chunks; {_STOCK_ONLY}")
+    # Eager attention, with which admission compares, goes by the mask alone. The others also read this flag.
+    if vars(module).get("is_causal") is False and vars(seen.model)["config"]._attn_implementation != "eager":
+        raise Unsupported("attention is not causal; the engine serves causal models only")
     if unknown := [name for name, x in options.items() if isinstance(x, Tensor) and name not in _KNOWN_TENSORS]:
         raise Unsupported(f"{type(module).__name__} passes `{unknown[0]}` to attention; {_STOCK_ONLY}")
     if any(x.dim() != 4 or (x.shape[0], x.shape[2]) != (1, _NUM_TOKENS) for x in (query, key, value)):

@@ -88,7 +88,7 @@ class StockCache:
         if has_holes and any(layer.keys.shape[2] < past_len for layer in layers):
             raise Unsupported(f"masked tokens take up room in the window of the caller's own cache; {_WITHOUT}")
         tensors = [x for layer in layers for x in (layer.keys, layer.values)] if self._repeats > 1 else []
-        if not all(torch.equal(x, x[:: self._repeats].repeat_interleave(self._repeats, 0)) for x in tensors):
+        if not all(_is_repeated(x, self._repeats) for x in tensors):
             raise Unsupported(f"the caller's own cache differs between the beams or samples of a prompt; {_WITHOUT}")
         for row in range(0, len(self._mask), self._repeats):
             columns = self._mask[row, :past_len].nonzero().flatten()
@@ -154,6 +154,13 @@ class StockCache:
                 arguments["inputs_embeds"] = torch.cat((embeddings, caller.embedding(fed[:, width:])), dim=1)[:, new]
             output = model.module(**arguments, attention_mask=mask, use_cache=True, return_dict=True)
         return output.get(caller.cache_argument) if self._cache is None else self._cache
+
+
+def _is_repeated(rows: Tensor, repeats: int) -> bool:
+    """Up to rounding, since a batched forward may round equal rows differently."""
+    groups = rows.detach().unflatten(0, (-1, repeats))
+    tolerance = max(1e-4, 4 * torch.finfo(rows.dtype).eps) * groups.abs().max()
+    return bool(((groups - groups[:, :1]).abs() <= tolerance).all())
 
 
 def _unpadded(heads: Tensor, columns: Tensor, past_len: int) -> Tensor:

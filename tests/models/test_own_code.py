@@ -9,7 +9,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.models.llama import modeling_llama
 
 import hf_paged
-from tests.tiny import VOCAB, assert_matches_stock, left_padded, model_pair, random_prompts, stock_model
+from tests.tiny import VOCAB, assert_matches_stock, left_padded, model_pair, random_prompts, served, stock_model
 
 PROMPTS = random_prompts(3, 21, 12)
 LONG = {"max_new_tokens": 9, "min_new_tokens": 9}
@@ -175,3 +175,13 @@ def test_a_callers_cache_with_only_the_new_tokens_falls_back_and_says_so():
     with pytest.warns(UserWarning, match="pass all tokens"), torch.no_grad():
         outputs += [model.generate(**inputs, past_key_values=stock(first).past_key_values) for model in (stock, paged)]
     assert torch.equal(*outputs)
+
+
+def test_a_layer_that_is_told_not_to_be_causal_falls_back():
+    stock, paged = model_pair()
+    inputs = left_padded(random_prompts(9)) | {"max_new_tokens": 4}
+    served(paged, **inputs)
+    for model in (stock, paged):
+        model.model.layers[0].self_attn.is_causal = False
+    with pytest.warns(UserWarning, match="not causal"):
+        assert torch.equal(paged.generate(**inputs), stock.generate(**inputs))

@@ -163,3 +163,15 @@ def test_a_call_falls_back_where_it_shows_that_stock_computes_earlier_tokens_aga
     inputs = left_padded(PROMPTS[1:2]) | RETURNING | {"min_new_tokens": 7, "output_hidden_states": True} | settings
     with pytest.warns(UserWarning, match="falls back"):
         close(paged.generate(**inputs).hidden_states, stock.generate(**inputs).hidden_states)
+
+
+@pytest.mark.parametrize(("change", "num_fallbacks"), [(1e-6, 0), (0.1, 1)])
+def test_beams_share_a_callers_cache_whose_rows_differ_by_rounding_alone(change, num_fallbacks):
+    stock, paged = model_pair()
+    inputs = left_padded(PROMPTS[1:2]) | {"num_beams": 3, "max_new_tokens": 5}
+    with torch.no_grad():
+        cache = stock(inputs["input_ids"][:, :8].expand(3, -1)).past_key_values
+        cache.layers[0].values[1] += change
+    expected = stock.generate(**inputs, past_key_values=copy.deepcopy(cache))
+    assert torch.equal(paged.generate(**inputs, past_key_values=cache), expected)
+    assert paged.engine.stats().fallbacks == num_fallbacks
