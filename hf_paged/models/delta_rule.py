@@ -61,10 +61,15 @@ class GatedDeltaRule(StandIn):
     def _convolve(self, inputs: Tensor, states: Tensor, batch: StateBatch, windows: Tensor) -> Tensor:
         """A sequence's state is its latest inputs. Only this class reads it, so it lies by token, not by channel."""
         states = states.view(len(states), len(self._taps), -1)
-        rows = torch.cat((states.index_select(0, batch.slots).flatten(0, 1).to(inputs.dtype), inputs))
-        latest = rows.index_select(0, windows[batch.query_starts[1:] - 1].flatten())
-        states.index_copy_(0, batch.slots.long(), latest.view(-1, *states.shape[1:]).to(states.dtype))
-        columns = [*(rows.index_select(0, column) for column in windows.T[:-1]), inputs]
+        past = states.index_select(0, batch.slots).to(inputs.dtype)
+        if len(past) == len(inputs):  # In a decode step each token's window is its state, so nothing need be gathered.
+            columns = [*past.unbind(1)[1:], inputs]
+            latest = torch.stack(columns, dim=1)
+        else:
+            rows = torch.cat((past.flatten(0, 1), inputs))
+            columns = [*(rows.index_select(0, column) for column in windows.T[:-1]), inputs]
+            latest = rows.index_select(0, windows[batch.query_starts[1:] - 1].flatten()).view_as(past)
+        states.index_copy_(0, batch.slots.long(), latest.to(states.dtype))
         taps, bias = self._taps.float().contiguous(), self._module.conv1d.bias
         total = columns[0] * taps[0] if bias is None else torch.addcmul(bias.float(), columns[0], taps[0])
         for column, tap in zip(columns[1:], taps[1:], strict=True):
