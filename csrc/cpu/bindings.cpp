@@ -98,8 +98,10 @@ LayerStack* make_stack(const Build& build, std::vector<Layer> layers) {
 }
 
 void run_stack(LayerStack& stack, Rows input, const std::vector<Cache>& caches, const std::vector<Rope>& ropes,
-               const Batch& batch, std::optional<IndexSpan> rows, Rows output, int num_threads) {
-  stack.run(input, caches, ropes, batch, rows ? std::optional(copied(*rows)) : std::nullopt, output, num_threads);
+               const Batch& batch, std::optional<IndexSpan> rows, const std::vector<const Adapter*>& adapters,
+               IndexSpan choices, Rows output, int num_threads) {
+  stack.run(input, caches, ropes, batch, rows ? std::optional(copied(*rows)) : std::nullopt, adapters, copied(choices),
+            output, num_threads);
 }
 
 // A kernel with its weights already converted: (input, num_rows, output, num_threads), both being dense rows.
@@ -158,6 +160,7 @@ PYBIND11_MODULE(_cpu, module) {
       .def("bind_linear", &bind_linear)
       .def("bind_norm", &bind_norm)
       .def("bind_mlp", &bind_mlp);
+  py::class_<Adapter>(module, "Adapter", py::module_local()).def(py::init<std::vector<std::vector<LowRank>>>());
   py::class_<LayerStack>(module, "LayerStack", py::module_local())
       .def(py::init(&make_stack))
       .def("run", &run_stack, WithoutGil());

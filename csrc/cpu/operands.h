@@ -106,6 +106,37 @@ struct Layer {
   bool is_parallel;
 };
 
+// One LoRA's addition to a linear: `scale * (b(a(x)) + bias)`. The matrices are contiguous.
+struct LowRank {
+  const void* a;     // [rank, in_features]
+  const void* b;     // [out_features, rank]
+  const void* bias;  // may be null
+  Dtype dtype;
+  int64_t rank;
+  float scale;
+};
+
+struct LowRanks {
+  const LowRank *first, *end;
+};
+
+// A site is a linear of a layer that can have adapters. The attention's projections are the first.
+constexpr int kOutputSite = kMaxProjections, kGateSite = 4, kUpSite = 5, kDownSite = 6, kNumSites = 7;
+constexpr int kRankStep = 4;  // Ranks are computed this many at a time.
+constexpr int kMaxBundleRows = 64;
+
+// Some rows that have the same adapter.
+struct AdapterBundle {
+  const LowRanks* sites;  // [num_layers, kNumSites]
+  const int32_t* rows;    // Ascending, and at least one.
+  int64_t num_rows;
+};
+
+struct AdapterPlan {
+  const AdapterBundle* bundles;
+  int64_t num_bundles;
+};
+
 // Attention starts a fresh softmax at every multiple of this position and merges the results in order. It does so
 // whether or not the segments run on different threads, so that the split cannot change a result.
 constexpr int kSegmentTokens = 512;
@@ -153,6 +184,8 @@ struct Step {
   const int32_t* slots;
   const int32_t* rows;  // The tokens whose output is wanted, ascending. Not read if that is all of them.
   int64_t num_rows;
+  AdapterPlan adapters, wanted_adapters;  // For all tokens, and for the wanted ones once the others are dropped.
+  int64_t max_rank;                       // See `Adapter::max_rank`.
 };
 
 // The arguments of `Ops.gated_delta_rule`.

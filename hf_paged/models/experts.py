@@ -2,15 +2,16 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hf_paged.models.inspection import is_stock, is_stock_function, readable
 from hf_paged.models.mixins import stock_class
 from hf_paged.models.parts import as_activation
 from hf_paged.models.stand_in import StandIn
+from hf_paged.ops.checks import is_cast_by_autocast
 from hf_paged.ops.interface import Ops
-from hf_paged.ops.layers import Multiply, mix_experts
+from hf_paged.ops.layers import mix_experts
+from hf_paged.ops.low_rank import Multiply
 from hf_paged.ops.operands import MLP, Linear
 
 # All of these compute the same thing. Any other has been registered by another library.
@@ -28,7 +29,7 @@ class GroupedExperts(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         weight = self._up.weight
-        if len(args) != 3 or kwargs or args[0].dtype != weight.dtype or torch.is_autocast_enabled(weight.device.type):
+        if len(args) != 3 or kwargs or args[0].dtype != weight.dtype or is_cast_by_autocast(weight):
             return self._module(*args, **kwargs)
         hidden, expert_ids, weights = args
         mixed = mix_experts(self._ops, hidden, expert_ids, weights, len(weight), self._mlp)
@@ -40,7 +41,7 @@ class GroupedExperts(StandIn):
 
 def as_expert_mlps(module: Any) -> MLP:
     """For the fused path, which knows only the usual gate."""
-    (weight, bias), down = _linears(module)
+    (weight, bias, _), down = _linears(module)
     gate = stock_class(module)._apply_gate
     if (
         bias is not None

@@ -129,6 +129,12 @@ def is_plain_activation(tensor: Tensor, device_type: str) -> bool:
     )
 
 
+def is_cast_by_autocast(tensor: Tensor) -> bool:
+    """Whether torch would now multiply it in another dtype than its own."""
+    kind = tensor.device.type
+    return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != tensor.dtype
+
+
 def is_alike(tensor: Tensor, like: Tensor) -> bool:
     """Whether `tensor` is a plain activation of the same device, dtype and shape."""
     same = tensor.device == like.device and tensor.dtype == like.dtype and tensor.shape == like.shape
@@ -146,7 +152,7 @@ def is_plain_norm(norm: Norm, like: Tensor, width: int) -> bool:
 
 def is_plain_linear(linear: Linear, like: Tensor, *shape: int) -> bool:
     """Whether the weight has this shape and one of its last two dimensions is dense, as the bias's last one is."""
-    weight, bias = linear
+    weight, bias, _ = linear
     if not (_is_ordinary(weight, like, shape) and 1 in weight.stride()[-2:]):
         return False
     return bias is None or (_is_ordinary(bias, like, shape[:-1]) and bias.stride(-1) == 1)

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from hf_paged.ops.low_rank import Multiply, add_adapters
 from hf_paged.ops.operands import (
     MLP,
+    AdapterBatch,
     AttentionBatch,
     Experts,
     KVBlocks,
@@ -23,19 +25,24 @@ from hf_paged.ops.operands import (
 if TYPE_CHECKING:
     from hf_paged.ops.interface import Ops
 
-Multiply = Callable[[Tensor, Linear], Tensor]
-
 
 def run_layers(
     ops: "Ops", layers: Sequence[Layer], hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch,
-    ropes: Sequence[Rope | None], rows: Tensor | None,
+    ropes: Sequence[Rope | None], rows: Tensor | None, adapters: AdapterBatch | None = None,
 ) -> Tensor:  # fmt: skip
+    def multiply(inputs: Tensor, linear: Linear) -> Tensor:
+        return add_adapters(ops.linear, ops.linear(inputs, linear), inputs, linear, chosen)
+
+    chosen = adapters or AdapterBatch()
     for layer, rope in zip(layers, ropes, strict=True):
-        attended = _attend(ops, layer.attention, _norm(ops, hidden, layer.attention_norms.before), blocks, batch, rope)
+        normed = _norm(ops, hidden, layer.attention_norms.before)
+        attended = _attend(ops, multiply, layer.attention, normed, blocks, batch, rope)
         total = _add_to_residual(ops, layer, layer.attention_norms, attended, hidden)
         normed = _norm(ops, hidden if layer.is_parallel else total, layer.mlp_norms.before)
         mixed = (
-            _run_experts(ops, layer.mlp, normed) if isinstance(layer.mlp, Experts) else run_mlp(ops, layer.mlp, normed)
+            _run_experts(ops, layer.mlp, normed)
+            if isinstance(layer.mlp, Experts)
+            else run_mlp(ops, layer.mlp, normed, multiply)
         )
         hidden = _add_to_residual(ops, layer, layer.mlp_norms, mixed, total)
     return hidden if rows is None else hidden.index_select(0, rows)
@@ -74,11 +81,12 @@ def _run_experts(ops: "Ops", experts: Experts, hidden: Tensor) -> Tensor:
 
 
 def _attend(
-    ops: "Ops", attention: SelfAttention, hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch, rope: Rope | None
-) -> Tensor:
+    ops: "Ops", multiply: Multiply, attention: SelfAttention, hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch,
+    rope: Rope | None,
+) -> Tensor:  # fmt: skip
     layer = attention.cache_layer
     key_dim, (_, num_kv_heads, _, width) = blocks.key_dims[layer], blocks.layers[layer].shape
-    parts: Sequence[Tensor] = [ops.linear(hidden, projection) for projection in attention.projections]
+    parts: Sequence[Tensor] = [multiply(hidden, projection) for projection in attention.projections]
     if len(parts) != 3 or attention.interleaved:
         merged = parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=1)
         if attention.interleaved:
@@ -90,7 +98,7 @@ def _attend(
     query, key, value = (part.reshape(len(hidden), -1, dim) for part, dim in zip(parts, dims, strict=True))
     query, key = _norm(ops, query, attention.query_norm), _norm(ops, key, attention.key_norm)
     query = ops.write_kv(query, key, value, blocks, layer, batch, rope)
-    return ops.linear(ops.attention(query, blocks, layer, batch, attention.params).flatten(1), attention.output)
+    return multiply(ops.attention(query, blocks, layer, batch, attention.params).flatten(1), attention.output)
 
 
 def _add_to_residual(ops: "Ops", layer: Layer, norms: SublayerNorms, result: Tensor, residual: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """What the operations take: the cache's blocks, a step's indices, and descriptions of modules."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -102,6 +102,34 @@ class Linear(NamedTuple):
 
     weight: Tensor  # [out_features, in_features]; for experts [num_experts, out_features, in_features]
     bias: Tensor | None  # [out_features]; for experts [num_experts, out_features]
+    # What each LoRA adapter adds to the product, by name. None stands for the active ones. Only a layer stack and
+    # `low_rank.add_adapters` apply them, and experts have none.
+    adapters: "Mapping[str | None, tuple[LowRank, ...]] | None" = None
+
+
+class LowRank(NamedTuple):
+    """`scale * b(a(x))`. Its dtype may differ from that of the linear to which it is added."""
+
+    a: Linear
+    b: Linear
+    scale: float
+
+
+@dataclass
+class AdapterBatch:
+    """Each token's adapter. A name that a linear does not have adds nothing to it."""
+
+    names: Sequence[str | None] = (None,)
+    choices: Tensor | None = None  # int32 [num_tokens] on the host: places in `names`. None if all have the first.
+    _rows: dict[tuple[int, torch.device], Tensor] = field(default_factory=dict)
+
+    def rows_of(self, index: int, device: torch.device) -> Tensor | None:
+        """The tokens that have `names[index]`, or None for all of them."""
+        if self.choices is None:
+            return None
+        if (index, device) not in self._rows:
+            self._rows[index, device] = (self.choices == index).nonzero().flatten().to(device)
+        return self._rows[index, device]
 
 
 class Norm(NamedTuple):
@@ -155,7 +183,8 @@ class SublayerNorms(NamedTuple):
 
 
 class Layer(NamedTuple):
-    """A decoder layer as data. Its tensors are the model's own, and all have one dtype, but for `AttentionParams`'."""
+    """A decoder layer as data. Its tensors are the model's own, and all have one dtype, but for `AttentionParams`'
+    and the adapters'."""
 
     attention: SelfAttention
     attention_norms: SublayerNorms
@@ -173,6 +202,10 @@ class TopK(NamedTuple):
     logsumexp: Tensor | None  # float32 [rows], over the whole row
 
 
-# Runs some consecutive layers: (hidden [num_tokens, hidden_size], blocks, batch, each layer's rope, rows) -> the last
-# layer's output at `rows`, which are int32 and ascending, or at all tokens if `rows` is None.
-LayerStack = Callable[[Tensor, KVBlocks, AttentionBatch, Sequence[Rope | None], Tensor | None], Tensor]
+class LayerStack(Protocol):
+    def __call__(
+        self, hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch, ropes: Sequence[Rope | None],
+        rows: Tensor | None, adapters: AdapterBatch | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Runs some consecutive layers, each with its rope, on `[num_tokens, hidden_size]`. Returns the last one's
+        output at `rows`, which are int32 and ascending, or at all tokens. Without `adapters`, the active ones apply."""

@@ -97,8 +97,8 @@ def test_prompt_tuning():
     assert_falls_back(stock.eval(), hf_paged.patch(copy.deepcopy(stock)), "prompt tuning", lambda: INPUTS)
 
 
-def test_an_adapter_for_each_row():
-    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False)
+def test_an_adapter_for_each_row_with_a_head_of_its_own():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, modules_to_save=["lm_head"])
     stock = peft.get_peft_model(stock_model(), config).eval()
     inputs = left_padded(random_prompts(4, 6)) | {"adapter_names": ["default", "__base__"], "max_new_tokens": 4}
     assert_falls_back(stock, hf_paged.patch(copy.deepcopy(stock)), "adapter_names", lambda: inputs)

@@ -2,6 +2,7 @@
 #include "cpu/kernels/attention.h"
 #include "cpu/kernels/entry_points.h"
 #include "cpu/kernels/experts.h"
+#include "cpu/kernels/low_rank.h"
 #include "cpu/kernels/mlp.h"
 #include "cpu/kernels/rowwise.h"
 #include "cpu/kernels/write_kv.h"
@@ -42,6 +43,7 @@ struct Activations {
         result(resources.scratch, step.num_tokens, width),
         for_experts(resources.scratch, limits.experts.top_k ? step.num_tokens : 0, width),
         heads(resources.scratch, step.num_tokens, limits.heads_width),
+        shrunk(resources.scratch, step.num_tokens, kMaxProjections * step.max_rank),
         normed(resources.scratch, step.num_tokens, width, limits.dtype),
         attended(resources.scratch, step.num_tokens, limits.attended_width, limits.dtype),
         inner(resources.scratch, step.num_tokens, limits.inner_width, limits.dtype),
@@ -54,6 +56,7 @@ struct Activations {
   ScratchRows<float> result;       // Of a sublayer, when it cannot go straight into the residual.
   ScratchRows<float> for_experts;  // Their input, and then their result.
   ScratchRows<float> heads;        // Each token's queries, keys and values.
+  ScratchRows<float> shrunk;       // Between the two matrices of each token's adapter.
   PackedRows normed, attended, inner;
   MatmulSpaces spaces;
   Attention attention;
@@ -88,8 +91,8 @@ class Pass {
 
   void run() {
     for_each_row([&](int64_t row) { widen(row_at(step_.input, row), step_.input.dtype, residual_[row], width()); });
-    for (int64_t i = 0; i < step_.num_layers; ++i) {
-      run_layer(step_.layers[i], step_.layer_steps[i], i + 1 == step_.num_layers);
+    for (layer_ = 0; layer_ < step_.num_layers; ++layer_) {
+      run_layer(step_.layers[layer_], step_.layer_steps[layer_], layer_ + 1 == step_.num_layers);
     }
     for_each_row([&](int64_t row) { narrow(residual_[row], row_at(step_.output, row), step_.output.dtype, width()); });
   }
@@ -97,6 +100,10 @@ class Pass {
  private:
   int64_t width() const { return shared_.width; }
   PackedRows normed() const { return shared_.normed.part(num_rows_, width()); }
+  LayerAdapters adapters() const {
+    return {num_rows_ == step_.num_tokens ? step_.adapters : step_.wanted_adapters, layer_, shared_.shrunk,
+            step_.max_rank};
+  }
 
   // A task takes all the rows that share vectors when packed, so that threads do not share cache lines.
   template <class Visit>
@@ -119,15 +126,17 @@ class Pass {
 
     const bool has_experts = layer.router.top_k;
     if (layer.is_parallel) prepare_input(layer.mlp_norms.before, has_experts);
-    add_product(attended, attention.output, layer.attention_norms, layer.residual_scale);
+    add_product(attended, attention.output, kOutputSite, layer.attention_norms, layer.residual_scale);
     if (!layer.is_parallel) prepare_input(layer.mlp_norms.before, has_experts);
     if (has_experts) {
       shared_.experts.run(worker_, num_threads_, layer, normed(), shared_.for_experts, space_);
       return add_result(shared_.for_experts, layer.mlp_norms, layer.residual_scale);
     }
     const PackedRows inner = shared_.inner.part(num_rows_, layer.mlp.down.in_features);
-    expand_all(worker_, num_threads_, normed(), layer.mlp, inner, space_);
-    add_product(inner, layer.mlp.down, layer.mlp_norms, layer.residual_scale);
+    const LayerAdapters own = adapters();
+    own.shrink(worker_, num_threads_, normed(), width(), kGateSite, 2, space_);
+    expand_all(worker_, num_threads_, normed(), layer.mlp, inner, space_, own.any(kGateSite, 2) ? &own : nullptr);
+    add_product(inner, layer.mlp.down, kDownSite, layer.mlp_norms, layer.residual_scale);
   }
 
   void prepare_input(const Norm& norm, bool for_experts) {
@@ -158,6 +167,8 @@ class Pass {
       }
       multiply_into(input, attention.projections[i], grids[i][task], output, false, space_);
     });
+    adapters().shrink(worker_, num_threads_, input, width(), 0, kMaxProjections, space_);
+    adapters().add_all(worker_, 0, kMaxProjections, attention.projections, as_rows(shared_.heads));
   }
 
   void rotate_and_store(const SelfAttention& attention, const LayerStep& step, const ProjectedHeads& heads) {
@@ -185,10 +196,12 @@ class Pass {
   }
 
   // Ends a sublayer whose result is `linear(input)`.
-  void add_product(const PackedRows& input, const Linear& linear, const SublayerNorms& norms, float scale) {
+  void add_product(const PackedRows& input, const Linear& linear, int site, const SublayerNorms& norms, float scale) {
     const bool is_plain_sum = scale == 1 && !is_present(norms.after) && !is_present(norms.after_sum);
-    multiply_all(worker_, num_threads_, input, linear, as_rows(is_plain_sum ? residual_ : shared_.result), is_plain_sum,
-                 space_);
+    const Rows output = as_rows(is_plain_sum ? residual_ : shared_.result);
+    multiply_all(worker_, num_threads_, input, linear, output, is_plain_sum, space_);
+    adapters().shrink(worker_, num_threads_, input, linear.in_features, site, 1, space_);
+    adapters().add_all(worker_, site, 1, &linear, output);
     if (!is_plain_sum) add_result(shared_.result, norms, scale);
   }
 
@@ -207,7 +220,7 @@ class Pass {
   const int num_threads_;
   const MatmulSpace space_;
   ScratchRows<float> residual_;
-  int64_t num_rows_;
+  int64_t num_rows_, layer_ = 0;
 };
 
 }  // namespace

@@ -5,13 +5,18 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-void expand(const PackedRows& input, const Mlp& mlp, Block block, const PackedRows& output, const MatmulSpace& space) {
+void expand(const PackedRows& input, const Mlp& mlp, Block block, const PackedRows& output, const MatmulSpace& space,
+            const LayerAdapters* adapters) {
   const Sums gate_sums = space.sums_for(block, 0), up_sums = space.sums_for(block, 1);
   const bool gated = mlp.gate.weight;
   const Activation activation = mlp.activation;
   const void* upcoming = weights_at(gated ? mlp.gate : mlp.up, block.feature + block.run_length);
   if (gated) multiply(input, mlp.gate, block, gate_sums, weights_at(mlp.up, block.feature), space);
   multiply(input, mlp.up, block, up_sums, upcoming, space);
+  if (adapters) {
+    if (gated) adapters->add_block(kGateSite, mlp.gate.out_features, block, gate_sums);
+    adapters->add_block(kUpSite, mlp.up.out_features, block, up_sums);
+  }
   for (int64_t row = 0; row < block.num_rows; ++row) {
     const float* gates = gate_sums.data + row * gate_sums.stride;
     float* ups = up_sums.data + row * up_sums.stride;
@@ -26,9 +31,9 @@ void expand(const PackedRows& input, const Mlp& mlp, Block block, const PackedRo
 }
 
 void expand_all(Worker& worker, int num_threads, const PackedRows& input, const Mlp& mlp, const PackedRows& output,
-                const MatmulSpace& space) {
+                const MatmulSpace& space, const LayerAdapters* adapters) {
   const BlockGrid grid(input, mlp.up, num_threads, true);
-  worker.for_each(grid.size(), [&](int64_t i) { expand(input, mlp, grid[i], output, space); });
+  worker.for_each(grid.size(), [&](int64_t i) { expand(input, mlp, grid[i], output, space, adapters); });
 }
 
 void mlp(Resources resources, Rows input, int64_t num_rows, const Mlp& weights, Rows output) {

@@ -49,4 +49,17 @@ void PackedRows::put(int64_t row, int64_t column, const float* values, int64_t c
   put_as<float>(row, column, values, count);
 }
 
+void PackedRows::get(int64_t row, float* values) const {
+  const int64_t place = row % kTileRows, stride = tile_vectors(row - place) * kQuads;
+  const Quad* source = tile(row - place) + place;
+  if (!paired_) {
+    for (int64_t i = 0; i < num_quads; ++i) write(values + 4 * i, source[i * stride]);
+    return;
+  }
+  for (int64_t i = 0; i < 2 * num_quads; ++i) {
+    const Floats wide = repeat_quad(reinterpret_cast<const BFloat16*>(source + i / 2 * stride), i % 2);
+    write(values + 4 * i, read<Quad>(&wide));
+  }
+}
+
 }  // namespace hf_paged::HF_PAGED_ISA

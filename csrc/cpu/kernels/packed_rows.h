@@ -26,6 +26,9 @@ class PackedRows {
   // row.
   void put(int64_t row, int64_t column, const float* values, int64_t count) const;
 
+  // Reads a row back: all `width` columns.
+  void get(int64_t row, float* values) const;
+
   // `row` is the tile's first.
   const Quad* tile(int64_t row) const { return data_ + row * num_quads; }
   int tile_vectors(int64_t row) const { return min(kTileVectors, ceil_div(num_rows - row, kQuads)); }

@@ -277,5 +277,5 @@ def _can_multiply(hidden: Tensor, linear: Linear, num_dims: int = 2) -> bool:
         checks.is_plain_activation(hidden, "cpu")
         and weights.can_read_linear(linear, hidden, num_dims)
         and linear.weight.shape[-1] == hidden.shape[-1]
-        and not torch.is_autocast_enabled("cpu")  # Autocast chooses the dtype of torch's product.
+        and not checks.is_cast_by_autocast(hidden)
     )

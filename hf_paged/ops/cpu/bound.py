@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import torch
-from torch import Tensor, empty_like, get_num_threads, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, empty_like, get_autocast_dtype, get_num_threads, is_autocast_enabled, is_grad_enabled
 
 from hf_paged.ops.cpu.weights import aliased
 
@@ -27,7 +27,7 @@ def bind(
                 and shape
                 and shape[-1] == in_features
                 and not (hidden.requires_grad and is_grad_enabled())
-                and not is_autocast_enabled("cpu")
+                and (not is_autocast_enabled("cpu") or get_autocast_dtype("cpu") is dtype)
             ):
                 shape[-1] = out_features
                 output = empty_like(hidden) if is_square else hidden.new_empty(*shape)

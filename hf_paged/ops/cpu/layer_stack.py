@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from hf_paged.ops import checks
+from hf_paged.ops.cpu import adapters as lora
 from hf_paged.ops.cpu import step, structs, weights
-from hf_paged.ops.operands import AttentionBatch, KVBlocks, Layer, LayerStack, Rope, SelfAttention
+from hf_paged.ops.operands import AdapterBatch, AttentionBatch, KVBlocks, Layer, LayerStack, Rope, SelfAttention
+
+_UNREADABLE = object()
 
 
 def can_stack(layers: Sequence[Layer]) -> bool:
@@ -23,7 +26,8 @@ def can_stack(layers: Sequence[Layer]) -> bool:
 class CpuLayerStack:
     """A `LayerStack` over layers that `can_stack` accepts. Its working memory goes back to the system with it.
 
-    `op_by_op` runs the steps of more than `max_rows` tokens, and all steps if the heads' norms cannot be read.
+    `op_by_op` runs the steps of more than `max_rows` tokens, those with an adapter that cannot be read, and all steps if
+    the heads' norms cannot be read.
     """
 
     def __init__(
@@ -36,15 +40,21 @@ class CpuLayerStack:
         self._stack = native.LayerStack(build, [structs.layer(layer, like.dtype) for layer in layers])
         self._cache_layers = [layer.attention.cache_layer for layer in layers]
         self._last_fit: tuple[list[step.CacheLayer], bool] = [], False
+        self._sites = [site for layer in self._layers for site in lora.sites(layer)]
+        # By name, as they are first used: the adapter's tensors, and its native form. None adds nothing.
+        self._adapters: dict[str | None, tuple[Any, Any]] = {}
 
     def __call__(
-        self, hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch, ropes: Sequence[Rope | None], rows: Tensor | None
-    ) -> Tensor:
+        self, hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch, ropes: Sequence[Rope | None],
+        rows: Tensor | None, adapters: AdapterBatch | None = None,
+    ) -> Tensor:  # fmt: skip
+        adapters = adapters or AdapterBatch()
+        chosen = list(map(self._native_adapter, adapters.names))
         caches = [blocks.layers[layer] for layer in self._cache_layers]
         key_dims = [blocks.key_dims[layer] for layer in self._cache_layers]
         layouts = list(map(step.checked_cache, caches, key_dims))
-        if not self._fits(layouts) or len(hidden) > self._max_rows:
-            return self._op_by_op(hidden, blocks, batch, ropes, rows)
+        if not self._fits(layouts) or len(hidden) > self._max_rows or _UNREADABLE in chosen:
+            return self._op_by_op(hidden, blocks, batch, ropes, rows, adapters)
         indices = step.checked_batch(self._native, batch, layouts[0].block_size)
         shape = (batch.slots.shape[0], self._width)
         checks.check_tensor("hidden", hidden, structs.CPU, self._like.dtype, shape, contiguous=False)
@@ -52,6 +62,8 @@ class CpuLayerStack:
         if rows is not None:
             rows = rows.contiguous()
             checks.check_tensor("rows", rows, structs.CPU, torch.int32, (None,))
+        if (choices := adapters.choices) is not None:
+            checks.check_tensor("the adapters' choices", choices, structs.CPU, torch.int32, shape[:1])
         # Most layers share their rope. The checked one may be a copy, which must live until the stack has run.
         checked: dict[tuple[int, int], tuple[Rope | None, structs.Struct]] = {}
         described = []
@@ -63,9 +75,21 @@ class CpuLayerStack:
         output = hidden.new_empty(len(hidden if rows is None else rows), self._width)
         self._stack.run(
             structs.rows(hidden), layouts, described, indices, None if rows is None else structs.indices(rows),
+            chosen if any(chosen) else [], (0, 0) if choices is None or not any(chosen) else structs.indices(choices),
             structs.rows(output), torch.get_num_threads(),
         )  # fmt: skip
         return output
+
+    def _native_adapter(self, name: str | None) -> Any:
+        if name not in self._adapters:
+            terms = [weights.aliased(own) if (own := lora.terms_at(site, name)) else () for site in self._sites]
+            pairs = [(term, site) for own, site in zip(terms, self._sites, strict=True) if site for term in own]
+            if all(lora.can_read(*pair) for pair in pairs):
+                native = self._native.Adapter([list(map(lora.struct, own)) for own in terms]) if pairs else None
+            else:
+                native = _UNREADABLE
+            self._adapters[name] = terms, native
+        return self._adapters[name][1]
 
     def _fits(self, layouts: list[step.CacheLayer]) -> bool:
         """Whether the native stack can run on these caches. They seldom change, so the last answer is kept."""

@@ -47,7 +47,7 @@ def is_transposed(weight: Tensor) -> bool:
 def linear(module: Linear | None) -> Struct:
     if module is None:
         return _NO_LINEAR
-    weight, bias = module
+    weight, bias, _ = module
     strides, transposed = weight.stride(), is_transposed(weight)
     expert_strides = (strides[0], 0 if bias is None else bias.stride(0)) if len(strides) == 3 else (0, 0)
     layout = *weight.shape[-2:], transposed, strides[-1 if transposed else -2], *expert_strides

@@ -1,0 +1,52 @@
+"""A LoRA layer inside a model's own code: our kernels, and each row's own adapter."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from hf_paged.lazy import lazy_property
+from hf_paged.models.stand_in import StandIn
+from hf_paged.models.step import Step, current_step
+from hf_paged.ops.interface import Ops
+from hf_paged.ops.low_rank import add_adapters
+from hf_paged.ops.operands import AdapterBatch, Linear
+
+
+class AdaptedLinear(StandIn):
+    """It never calls the layer itself, which knows only the active adapter."""
+
+    def __init__(self, module: Any, linear: Linear, ops: Ops, uses_kernels: bool, is_head: bool) -> None:
+        super().__init__(module)
+        self._linear, self._ops, self._uses_kernels, self._is_head = linear, ops, uses_kernels, is_head
+        self._bound: dict[int, Callable[[Tensor], Tensor]] = {}
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        is_suited = self._uses_kernels and hidden.dtype is self._linear.weight.dtype
+        output = self._plain_product(rows) if is_suited else self._module.base_layer(rows)
+        if self._linear.adapters:
+            add_adapters(self._multiply, output, rows, self._linear, self._adapters_of(len(rows)))
+        return output.view(*hidden.shape[:-1], output.shape[1])
+
+    # Kernels are bound at their first use, since the stand-ins inside fused layers seldom have one.
+
+    @lazy_property
+    def _plain_product(self) -> Callable[[Tensor], Tensor]:
+        return partial(self._ops.logits, head=self._linear) if self._is_head else self._ops.bind_linear(self._linear)
+
+    def _multiply(self, hidden: Tensor, factor: Linear) -> Tensor:
+        if id(factor) not in self._bound:
+            self._bound[id(factor)] = self._ops.bind_linear(factor)
+        return self._bound[id(factor)](hidden)
+
+    def _adapters_of(self, num_rows: int) -> AdapterBatch:
+        step: Step = current_step.get()
+        batch, inputs = step.adapters, step.inputs
+        if batch.choices is None or num_rows == inputs.num_tokens:
+            return batch
+        if not self._is_head:
+            raise RuntimeError("a LoRA layer gets only some of the tokens, so their adapters are unknown")
+        # A step that wants no logits still sends its first token through the head.
+        return AdapterBatch(batch.names, batch.choices[inputs.logit_rows.cpu() if inputs.num_logits else slice(1)])

@@ -1,0 +1,38 @@
+"""The LoRA adapters of described layers, as the native layer stack takes them."""
+
+from torch import Tensor
+
+from hf_paged.ops import checks
+from hf_paged.ops.cpu import structs, weights
+from hf_paged.ops.operands import MLP, Layer, Linear, LowRank
+
+
+def sites(layer: Layer) -> list[Linear | None]:
+    """The linears that can have adapters, in the order of the sites in csrc/cpu/operands.h."""
+    projections = layer.attention.projections
+    spare = [None] * (structs.MAX_PROJECTIONS - len(projections))
+    mlp = layer.mlp[:3] if isinstance(layer.mlp, MLP) else (None, None, None)
+    return [*projections, *spare, layer.attention.output, *mlp]
+
+
+def terms_at(site: Linear | None, name: str | None) -> tuple[LowRank, ...]:
+    return site.adapters.get(name, ()) if site and site.adapters else ()
+
+
+def can_read(term: LowRank, site: Linear) -> bool:
+    """Its tensors must have one dtype, but that need not be the linear's."""
+    (out_features, in_features), like = site.weight.shape, term.a.weight
+    rank = like.shape[0]
+    return (
+        weights.is_native(like)
+        and term.a.bias is None
+        and checks.is_plain_weight(like, like, (rank, in_features))
+        and checks.is_plain_weight(term.b.weight, like, (out_features, rank))
+        and checks.is_plain_weight(term.b.bias, like, (out_features,))
+    )
+
+
+def struct(term: LowRank) -> structs.Struct:
+    a: Tensor = term.a.weight
+    addresses = a.data_ptr(), term.b.weight.data_ptr(), structs.address(term.b.bias)
+    return *addresses, structs.DTYPE_CODES[a.dtype], a.shape[0], term.scale
