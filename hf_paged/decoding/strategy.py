@@ -29,6 +29,7 @@ class Prompt:
             raise ValueError(f"token id {max(token_ids, key=abs)} is outside the vocabulary of any model") from None
         self.embeddings = embeddings
         self.index = index  # Its place in the call, which picks its random streams.
+        self.adapter: str | None = None  # The name of its LoRA adapter, unless that is the active one.
         self.tokens = ids if embeddings is None else array("i", [0]) * len(embeddings)
         self._ids, self._num_ids, self._length = ids, len(ids), len(self.tokens)
 

@@ -38,7 +38,7 @@ _LAYER_REMEDIES = {
     "autocast": "cast the model with .to(dtype) in its place",
     "dtypes": "cast the model to one dtype",
     "quantized": "load plain float32, bfloat16 or float16 weights, all on one device",
-    "plain linear": "merge any adapter with merge_and_unload(), and use unquantized weights",
+    "plain linear": "use plain LoRA without hooks or merge the adapter with merge_and_unload(), on unquantized weights",
     "not transformers' own": "restore transformers' own code",
     "replaced": "restore transformers' own code",
     "fused path differs": "please report this, with the model's name",

@@ -204,8 +204,8 @@ class CoreClient:
                 request.snapshot.fingerprint == old.fingerprint
                 and request.snapshot.model.autocast == old.model.autocast
             ):
-                request.move_to(snapshot)
                 request.status = Status.PREEMPTED if request.num_steps else Status.WAITING
+                request.move_to(snapshot)
                 self._arrivals.append((snapshot, request))
                 del self._paused[request]
 

@@ -14,7 +14,10 @@ class Request:
 
     `seed` fixes its random numbers, whatever shares the batch. `tokenizer` is needed for text and stop strings.
     `logits_processor` is one of transformers' kind, or a list of them, and sees this request's rows alone.
+    `adapter` is the name of a loaded LoRA adapter, or "__base__" for none. By default the active ones apply.
     """
+
+    adapter: str | None = None  # For pickles from before it existed.
 
     def __init__(
         self,
@@ -24,6 +27,7 @@ class Request:
         tokenizer: Any = None,
         logits_processor: Callable[[Tensor, Tensor], Tensor] | list[Callable[[Tensor, Tensor], Tensor]] | None = None,
         logprobs: bool = False,
+        adapter: str | None = None,
         **fields: Any,
     ) -> None:
         self.prompt = prompt
@@ -31,10 +35,12 @@ class Request:
         self.tokenizer = tokenizer
         self.logits_processor = logits_processor
         self.logprobs = logprobs
+        self.adapter = adapter
         self.fields = fields
 
     def __repr__(self) -> str:
-        return f"Request({self.prompt!r}{''.join(f', {name}={value!r}' for name, value in self.fields.items())})"
+        shown = self.fields if self.adapter is None else {"adapter": self.adapter} | self.fields
+        return f"Request({self.prompt!r}{''.join(f', {name}={value!r}' for name, value in shown.items())})"
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The engine's one record of a request."""
 
 from collections.abc import Callable
+from hashlib import sha256
 from os import urandom
 
 from hf_paged.decoding.prompt_lookup import PromptLookup
@@ -41,6 +42,10 @@ class RequestState(SequenceGroup):
             # Embeddings' tokens only hold places, and say nothing of what the blocks contain.
             shares_blocks = limits.prefix_caching and prompt.embeddings is None
             sequences.append(Sequence(prompt.tokens, snapshot.namespace if shares_blocks else urandom(16), index))
+            if prompt.adapter is not None:
+                model.lora.check_choice(prompt.adapter)
+                sequences[-1].adapter = prompt.adapter
+                sequences[-1].extend_namespace(sha256(prompt.adapter.encode()).digest())
         super().__init__(sequences, len(strategy.sources))
         self.snapshot = snapshot
         self.strategy = strategy
@@ -93,11 +98,16 @@ class RequestState(SequenceGroup):
             sequence.extend_namespace(b"/%d" % regime)
 
     def move_to(self, snapshot: ModelSnapshot) -> None:
-        """Go on from the tokens so far, with the model as `snapshot` found it."""
+        """Go on from the tokens so far, with the model as `snapshot` found it. It fails if its adapter is gone."""
         self.snapshot = snapshot
         self.forget_blocks()
         for sequence in self.sequences:
             sequence.extend_namespace(snapshot.fingerprint)
+            try:
+                if sequence.adapter is not None:
+                    snapshot.model.lora.check_choice(sequence.adapter)
+            except ValueError as error:
+                self.finish(error)
 
     def report_step(self) -> None:
         self.num_steps = self.strategy.num_steps

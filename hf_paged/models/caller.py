@@ -17,6 +17,7 @@ from hf_paged.models.adapters import attention_adapter
 from hf_paged.models.attention import CACHE_ARGUMENTS, with_attention
 from hf_paged.models.errors import Unsupported
 from hf_paged.models.inspection import is_stock
+from hf_paged.models.lora.layers import LoraLayers
 from hf_paged.models.mixers import find_mixers
 from hf_paged.models.mixins import Redirected, redirect, stock_class
 from hf_paged.models.stand_in import StandIn
@@ -24,9 +25,9 @@ from hf_paged.models.step import Redirects, current_step
 
 
 class ModelCaller:
-    def __init__(self, model: Any, modules: dict[str, nn.Module]) -> None:
-        self.model = model
-        self.modules = modules
+    def __init__(self, model: Any, lora: LoraLayers) -> None:
+        self.model, self.lora = model, lora
+        self.modules = modules = lora.modules
         self.embedding = model.get_input_embeddings()
         self.mixers = find_mixers(list(modules.values()))
         self.device = _execution_device(self.embedding)

@@ -16,6 +16,7 @@ from hf_paged.models.fused.attention import RotaryAttention
 from hf_paged.models.fused.describe import describe_mlp
 from hf_paged.models.fused.stack import DeferredLayer, FusedLayer, stack_stand_ins
 from hf_paged.models.inspection import has_global_hooks, hook_ids, is_stock
+from hf_paged.models.lora.stand_in import AdaptedLinear
 from hf_paged.models.mixers import Mixer
 from hf_paged.models.model_input import ModelInput, ModelOutput
 from hf_paged.models.parts import as_linear, as_norm
@@ -39,7 +40,10 @@ class PackedForward:
         self._watched, self._uses_kernels, self._has_fused = watched, uses_kernels, bool(fused)
         self._attentions = {caller.modules[call.module_name] for call in spec.calls}
         self._head = caller.model.get_output_embeddings()
-        self._stand_ins: dict[Any, Any] = {}
+        self._stand_ins: dict[Any, Any] = {
+            module: AdaptedLinear(module, linear, ops, uses_kernels, is_head=module is self._head)
+            for module, linear in caller.lora.linears.items()
+        }
         stand_ins = self._stand_ins
         for run in _consecutive(fused):
             stand_ins |= stack_stand_ins(ops, run)
@@ -56,7 +60,7 @@ class PackedForward:
             rows = inputs.logit_rows if inputs.num_logits else inputs.logit_rows.new_zeros(1)
         step = Step(
             **vars(self._redirects), ops=self._ops, cache=cache, states=states, inputs=inputs, spec=self._spec,
-            wanted_rows=rows if self.is_unobserved else None,
+            wanted_rows=rows if self.is_unobserved else None, adapters=inputs.adapter_batch(),
         )  # fmt: skip
         positions = inputs.positions.long()
         if rows is not None:  # Only an index on the host suits a head that lies on another device.
@@ -80,6 +84,8 @@ class PackedForward:
 
     def _visit(self, module: nn.Module, is_in_layer: bool) -> None:
         """Give the module a stand-in if there is one for it, and otherwise its parts."""
+        if module in self._caller.lora.linears:
+            return
         if not is_in_layer and (hook_ids(module) or has_global_hooks() or not is_stock(module)):
             self.is_unobserved = False
         if is_rotary(module):
@@ -119,7 +125,9 @@ class PackedForward:
                 # The head's result stays in float32, so that near ties are not rounded into ties.
                 multiply = partial(ops.logits, head=linear) if module is self._head else ops.bind_linear(linear)
                 return Kernel(module, _joined(multiply, module), linear.weight.dtype)
-            mlp = describe_mlp(module)
+            mlp = describe_mlp(module, self._caller.lora)
+            if any(linear and linear.adapters for linear in (mlp.gate, mlp.up, mlp.down)):
+                return None
             joining = next((part for part in module.children() if hasattr(type(part), "join")), None)
             return Kernel(module, _joined(ops.bind_mlp(mlp), joining), mlp.up.weight.dtype)
         return None

@@ -46,7 +46,13 @@ def hook_ids(module: nn.Module) -> list[int]:
     if not (module._forward_hooks or module._forward_pre_hooks):
         return []
     live = [key for key, hook in module._forward_hooks.items() if getattr(hook, "__module__", None) != _DORMANT_HOOKS]
-    return [*live, *module._forward_pre_hooks]
+    return [*live, *pre_hooks(module)]
+
+
+def pre_hooks(module: nn.Module) -> dict[int, Any]:
+    """Those that act in a step. Other threads may add and remove the others, which carry their `adapter_names`."""
+    hooks = list(module._forward_pre_hooks.items())
+    return {key: hook for key, hook in hooks if not hasattr(getattr(hook, "func", None), "is_idle_in_steps")}
 
 
 def has_global_hooks() -> bool:

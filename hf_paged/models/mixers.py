@@ -74,7 +74,9 @@ class Mixer(StandIn):
                 return argument[0][rows]
             return stock_cache if isinstance(argument, Cache) else argument
 
+        adapters, step.adapters = step.adapters, step.adapters.at(rows)
         result = self._module(*map(batched, args), **{name: batched(x) for name, x in kwargs.items()})
+        step.adapters = adapters
         for index, attribute, key, state in call.states:
             step.states[state][slots] = getattr(layers[index], attribute)[key].to(step.states[state].dtype)
         return result

@@ -35,10 +35,12 @@ class Redirected:
 
 
 def redirect(module: nn.Module) -> None:
-    if isinstance(module, Redirected) or not (module._modules or "config" in vars(module)):
-        return
-    if type(module).__module__.partition(".")[0] not in _LEFT_ALONE and not _defines_config(stock_class(module)):
+    if not isinstance(module, Redirected) and (module._modules or "config" in vars(module)) and can_redirect(module):
         add_mixin(module, Redirected)
+
+
+def can_redirect(module: nn.Module) -> bool:
+    return type(module).__module__.partition(".")[0] not in _LEFT_ALONE and not _defines_config(stock_class(module))
 
 
 def stock_class(module: nn.Module) -> Any:

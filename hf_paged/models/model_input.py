@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from hf_paged.lazy import lazy_property
-from hf_paged.ops.operands import AttentionBatch
+from hf_paged.ops.operands import AdapterBatch, AttentionBatch
 
 
 @dataclass
@@ -27,6 +28,7 @@ class ModelInput:
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # Tokens given as embeddings, by first row.
     rope_lengths: list[int] = field(default_factory=list)  # For each token, if the model needs it. See `rope`.
     state_slots: list[int] = field(default_factory=list)  # For each sequence, if the model has states.
+    adapters: list[str | None] = field(default_factory=list)  # For each sequence, unless all have the active ones.
     wants_hidden_states: bool = False
     num_padding: int | None = None  # For a step that replays a graph: how many of its last rows only fill it.
 
@@ -61,6 +63,15 @@ class ModelInput:
     def batch(self) -> AttentionBatch:
         _, _, slots, query_starts, context_lens, table_starts, _, tables = self._columns
         return AttentionBatch(slots, query_starts, context_lens, table_starts, tables, self.max_query_len)
+
+    def adapter_batch(self) -> AdapterBatch:
+        places = {name: index for index, name in enumerate(dict.fromkeys(self.adapters or [None]))}
+        if len(places) == 1:
+            return AdapterBatch(list(places))
+        choices = torch.tensor([places[name] for name in self.adapters], dtype=torch.int32, device="cpu")
+        if self.num_tokens > self.num_sequences:
+            choices = choices.repeat_interleave(self.batch.query_starts.cpu().diff())
+        return AdapterBatch(list(places), choices)
 
     @lazy_property
     def _columns(self) -> tuple[Tensor, ...]:

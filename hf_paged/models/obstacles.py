@@ -7,7 +7,7 @@ from transformers import AttentionInterface
 
 from hf_paged.models.adapters import check_adapter
 from hf_paged.models.errors import Unsupported
-from hf_paged.models.inspection import is_stock_function
+from hf_paged.models.inspection import is_stock_function, pre_hooks
 
 
 def check_for_obstacles(model: Any, modules: list[nn.Module]) -> None:
@@ -20,6 +20,8 @@ def check_for_obstacles(model: Any, modules: list[nn.Module]) -> None:
         raise Unsupported("attention is not causal; the engine serves causal models only")
     if (function := AttentionInterface().get(config._attn_implementation)) and not is_stock_function(function):
         raise Unsupported("the attention function has been replaced; load the model with attn_implementation='sdpa'")
+    if any(getattr(x, "alora_invocation_tokens", None) for x in vars(model).get("peft_config", {}).values()):
+        raise Unsupported("an aLoRA adapter applies to only some of a row's tokens; use plain LoRA")
     for module in modules:
         _check_module(module)
         check_adapter(module)
@@ -33,11 +35,11 @@ def _check_module(module: Any) -> None:
         raise Unsupported("dropout is live; call model.eval()")
     if (own.get("_compiled_call_impl") or "_orig_mod" in module._modules) and _holds_attention(module):
         raise Unsupported("a layer is compiled; leave out torch.compile")
-    for hook in module._forward_pre_hooks.values():
-        if {"adapter_names", "alora_offsets"} & getattr(hook, "keywords", {}).keys():
-            raise Unsupported("adapter_names and aLoRA choose an adapter for each row; use set_adapter and plain LoRA")
+    hooks = pre_hooks(module) if module._forward_pre_hooks else {}
+    if any("adapter_names" in getattr(hook, "keywords", ()) for hook in hooks.values()):
+        raise Unsupported("adapter_names is for another kind of adapter than LoRA, or an unknown PEFT; use set_adapter")
     if (
-        module._forward_pre_hooks_with_kwargs
+        any(key in module._forward_pre_hooks_with_kwargs for key in hooks)
         and not hasattr(module, "get_input_embeddings")
         and _holds_attention(module)
     ):

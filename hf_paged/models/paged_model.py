@@ -16,6 +16,7 @@ from hf_paged.models.forward import PackedForward
 from hf_paged.models.fused.describe import describe_layer, uses_rope
 from hf_paged.models.fused.stack import FusedLayer
 from hf_paged.models.inspection import has_global_hooks, hook_ids
+from hf_paged.models.lora.layers import LoraLayers
 from hf_paged.models.obstacles import check_for_obstacles
 from hf_paged.models.rope import combined, is_rotary, length_scaling, restarts_past_threshold
 from hf_paged.models.spec import CacheLayout, ModelSpec
@@ -47,13 +48,16 @@ class PagedModel:
 
     def __init__(self, module: Any, known: dict[Any, Findings], is_frozen: bool = False) -> None:
         self.module = module
-        named = dict(module.named_modules())
+        self.lora = LoraLayers(module)
+        named = self.lora.modules
         self._modules = list(named.values())
         check_for_obstacles(module, self._modules)
-        self.caller = ModelCaller(module, named)
+        self.caller = ModelCaller(module, self.lora)
         self.device = self.caller.device
         self._device_kinds = sorted({self.device.type, module.device.type} - {"meta"})
         self.autocast, self.needs_inference_mode, self._is_training = self._callers_modes()
+        # Autocast to the weights' own dtype, as trainers use it, changes no product.
+        self.uses_kernels = all(dtype == self.caller.embedding.weight.dtype for dtype in self.autocast.values())
         self.findings = self._findings(known)
         if isinstance(self.findings.spec, str):
             raise Unsupported(self.findings.spec)
@@ -72,7 +76,7 @@ class PagedModel:
         self.restart_length = None  # A sequence that grows to this length computes all its tokens again.
         if self.rope_scaling and restarts_past_threshold(module):
             self.restart_length = module.config.original_max_position_embeddings + 1
-        self.fingerprint = Fingerprint(module, self._modules, reads_values=not is_frozen)
+        self.fingerprint = Fingerprint(module, self._modules + self.lora.parts, reads_values=not is_frozen)
         self.slow_layers: dict[str, list[int]] = {}  # By why they are not fused.
 
     def cache_layout(self, block_size: int) -> CacheLayout:
@@ -88,15 +92,16 @@ class PagedModel:
             path, index = call.module_name.rpartition(".")[0], _layer_index(call.module_name)
             cache, siblings = self.spec.layers[call.cache_layer], named.get(path.rpartition(".")[0])
             try:
-                if self.autocast:
-                    raise LookupError("autocast is on")
+                if not self.uses_kernels:
+                    raise LookupError("autocast is on, with another dtype than the weights'")
                 if not call.writes or cache.device != self.device:
                     raise LookupError("it shares another layer's keys, or lies on another device than the embedding")
                 if not isinstance(siblings, nn.ModuleList) or names.count(call.module_name) > 1:
                     raise LookupError("it is not called once, from a list of layers")
                 attention, layer = named[call.module_name], named[path]
-                description = describe_layer(layer, attention, call, cache)
-                if len({parameter.dtype for parameter in layer.parameters()} | {self.spec.dtype}) > 1:
+                description = describe_layer(layer, attention, call, cache, self.lora)
+                weights = (x for part in self.lora.within(layer) for x in part._parameters.values() if x is not None)
+                if any(weight.dtype != self.spec.dtype for weight in weights):
                     raise LookupError("its weights have several dtypes")
                 previous, is_last = siblings._modules.get(str(index - 1)), index == len(siblings) - 1
                 described.append(FusedLayer(layer, index, description, uses_rope(attention), previous, is_last))
@@ -109,7 +114,7 @@ class PagedModel:
         if has_global_hooks():
             return set(self._modules)
         hooked = {module for module in self._modules if hook_ids(module)}
-        return {module for module in self._modules if not hooked.isdisjoint(module.modules())} if hooked else hooked
+        return {x for x in self._modules if not hooked.isdisjoint(self.lora.within(x))} if hooked else hooked
 
     def check_prompt(
         self, token_ids: list[int], embeddings: Tensor | None, max_new_tokens: int, min_new_tokens: int
@@ -161,11 +166,13 @@ class PagedModel:
     @lazy_property
     def graph_key(self) -> tuple[Any, ...] | None:
         """All that a recording of `forward` depends on besides its inputs, or None if it cannot be recorded."""
-        if self.slow_layers or self.rope_scaling or not self.forward.is_unobserved:
+        if self.slow_layers or self.rope_scaling or self.autocast or not self.forward.is_unobserved:
             return None
         if any(isinstance(layer.description.mlp, Experts) for layer in self.fused):  # Routing may wait for the host.
             return None
-        return self.findings, [tensor.data_ptr() for tensor in chain(self.module.parameters(), self.module.buffers())]
+        active = [term for x in self.lora.linears.values() if x.adapters for term in x.adapters[None]]
+        addresses = [tensor.data_ptr() for tensor in chain(self.module.parameters(), self.module.buffers())]
+        return self.findings, addresses, [(term.a.weight.data_ptr(), term.scale) for term in active]
 
     def _callers_modes(self) -> tuple[dict[str, torch.dtype], bool, bool]:
         autocast = {
@@ -174,7 +181,7 @@ class PagedModel:
         return autocast, torch.is_inference_mode_enabled(), self.module.training
 
     def _findings(self, known: dict[Any, Findings]) -> Findings:
-        structure = structure_of(self._modules), *self.autocast.items()
+        structure = structure_of(self._modules), self.lora.structure, *self.autocast.items()
         if (findings := known.get(structure)) is None:
             try:
                 with self.modes():

@@ -58,11 +58,11 @@ def is_half_split_rope(function: Any) -> bool:
 
 @cache
 def _is_half_split_rope(function: Any, _helper: Any) -> bool:
-    heads, angles = _noise(3, 2, 16), _noise(3, 8)
+    heads, angles = noise(3, 2, 16), noise(3, 8)
     rope = Rope(angles.cos(), angles.sin())
     inputs = heads.transpose(0, 1)[None]
     expected = rotate(heads, rope).transpose(0, 1)[None].expand(2, -1, -1, -1)
-    return _gives(lambda: torch.cat(function(inputs, inputs, *(x.repeat(1, 1, 2) for x in rope))), expected)
+    return gives(lambda: torch.cat(function(inputs, inputs, *(x.repeat(1, 1, 2) for x in rope))), expected)
 
 
 def _norm_kind(module: nn.Module, eps: float) -> tuple[bool, float] | None:
@@ -71,21 +71,21 @@ def _norm_kind(module: nn.Module, eps: float) -> tuple[bool, float] | None:
     shape = next((x.shape for x in real.values()), getattr(module, "normalized_shape", (16,)))
     if len(shape) != 1 or not real.keys() <= {"weight", "bias"}:
         return None
-    made_up = {name: _noise(2, *shape)[index] for index, name in enumerate(real)}
+    made_up = {name: noise(2, *shape)[index] for index, name in enumerate(real)}
     twin = copy(module)
     vars(twin)["_parameters"] = module._parameters | made_up
-    hidden = (_noise(3, *shape) + 0.5) * torch.tensor([[1.0], [30.0], [eps**0.5]], device="cpu")
+    hidden = (noise(3, *shape) + 0.5) * torch.tensor([[1.0], [30.0], [eps**0.5]], device="cpu")
     for centered, offset in product((False, True), (0.0, 1.0)):
         norm = Norm(made_up.get("weight"), made_up.get("bias"), eps, centered, offset)
-        if _gives(lambda: type(twin).forward(twin, hidden[None])[0], _REFERENCE.norm(hidden, norm)):
+        if gives(lambda: type(twin).forward(twin, hidden[None])[0], _REFERENCE.norm(hidden, norm)):
             return centered, offset
     return None
 
 
 def _activation_kind(module: nn.Module) -> Activation | None:
-    hidden = torch.cat((_noise(64) * 3, _noise(8) * 100))
+    hidden = torch.cat((noise(64) * 3, noise(8) * 100))
     expected = {kind: _REFERENCE.activate(hidden, kind) for kind in get_args(Activation)}
-    return next((kind for kind in expected if _gives(lambda: module.forward(hidden.clone()), expected[kind])), None)
+    return next((kind for kind in expected if gives(lambda: module.forward(hidden.clone()), expected[kind])), None)
 
 
 def _once(module: nn.Module, identify: Callable[[], Any]) -> Any:
@@ -111,7 +111,7 @@ _SCALARS = frozenset((int, float, bool, str, type(None)))
 _MODES = frozenset(("training", "gradient_checkpointing"))
 
 
-def _gives(compute: Callable[[], Tensor], expected: Tensor) -> bool:
+def gives(compute: Callable[[], Tensor], expected: Tensor) -> bool:
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):
             result = compute()
@@ -120,7 +120,7 @@ def _gives(compute: Callable[[], Tensor], expected: Tensor) -> bool:
         return False
 
 
-def _noise(*shape: int) -> Tensor:
+def noise(*shape: int) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
 
 

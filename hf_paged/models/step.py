@@ -12,7 +12,7 @@ from hf_paged.lazy import lazy_property
 from hf_paged.models.model_input import ModelInput
 from hf_paged.models.spec import MixerCall, ModelSpec
 from hf_paged.ops.interface import Ops
-from hf_paged.ops.operands import AttentionBatch, KVBlocks, Rope
+from hf_paged.ops.operands import AdapterBatch, AttentionBatch, KVBlocks, Rope
 
 
 @dataclass
@@ -33,6 +33,7 @@ class Step(Redirects):
     inputs: ModelInput
     spec: ModelSpec
     wanted_rows: Tensor | None  # Set if nothing will look at the other tokens' last hidden states.
+    adapters: AdapterBatch  # Of the tokens that the running module has been given.
     num_calls_done: int = 0
     num_mixer_calls_done: int = 0
     memo: dict[Any, Any] = field(default_factory=dict)  # What one layer works out for all.

@@ -1,6 +1,7 @@
 """What a native backend checks before a pointer crosses. Nothing here reads a tensor's values."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -133,6 +134,10 @@ def is_cast_by_autocast(tensor: Tensor) -> bool:
     """Whether torch would now multiply it in another dtype than its own."""
     kind = tensor.device.type
     return torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) != tensor.dtype
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
+    return torch.autocast(device.type, enabled=False) if torch.is_autocast_enabled(device.type) else nullcontext()
 
 
 def is_alike(tensor: Tensor, like: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from hf_paged.ops.checks import without_autocast
 from hf_paged.ops.low_rank import Multiply, add_adapters
 from hf_paged.ops.operands import (
     MLP,
@@ -34,17 +35,17 @@ def run_layers(
         return add_adapters(ops.linear, ops.linear(inputs, linear), inputs, linear, chosen)
 
     chosen = adapters or AdapterBatch()
-    for layer, rope in zip(layers, ropes, strict=True):
-        normed = _norm(ops, hidden, layer.attention_norms.before)
-        attended = _attend(ops, multiply, layer.attention, normed, blocks, batch, rope)
-        total = _add_to_residual(ops, layer, layer.attention_norms, attended, hidden)
-        normed = _norm(ops, hidden if layer.is_parallel else total, layer.mlp_norms.before)
-        mixed = (
-            _run_experts(ops, layer.mlp, normed)
-            if isinstance(layer.mlp, Experts)
-            else run_mlp(ops, layer.mlp, normed, multiply)
-        )
-        hidden = _add_to_residual(ops, layer, layer.mlp_norms, mixed, total)
+    with without_autocast(hidden.device):  # It would round what the operations keep in float32.
+        for layer, rope in zip(layers, ropes, strict=True):
+            normed = _norm(ops, hidden, layer.attention_norms.before)
+            attended = _attend(ops, multiply, layer.attention, normed, blocks, batch, rope)
+            total = _add_to_residual(ops, layer, layer.attention_norms, attended, hidden)
+            normed = _norm(ops, hidden if layer.is_parallel else total, layer.mlp_norms.before)
+            if isinstance(layer.mlp, Experts):
+                mixed = _run_experts(ops, layer.mlp, normed)
+            else:
+                mixed = run_mlp(ops, layer.mlp, normed, multiply)
+            hidden = _add_to_residual(ops, layer, layer.mlp_norms, mixed, total)
     return hidden if rows is None else hidden.index_select(0, rows)
 
 

@@ -1,11 +1,10 @@
 """Applying LoRA adapters one operation at a time. This defines what they mean, for every backend."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 
-import torch
 from torch import Tensor
 
+from hf_paged.ops.checks import without_autocast
 from hf_paged.ops.operands import AdapterBatch, Linear
 
 Multiply = Callable[[Tensor, Linear], Tensor]
@@ -15,9 +14,7 @@ def add_adapters(multiply: Multiply, output: Tensor, hidden: Tensor, linear: Lin
     """Adds each row's own adapter to `output`, the plain product of the `[rows, features]` in `hidden`, in place."""
     if not linear.adapters:
         return output
-    kind = hidden.device.type
-    # Autocast would copy the adapters' weights into its own dtype.
-    with torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else nullcontext():
+    with without_autocast(hidden.device):  # It would copy the adapters' weights into its own dtype.
         for index, name in enumerate(batch.names):
             if not (terms := linear.adapters.get(name)):
                 continue

@@ -123,6 +123,10 @@ class AdapterBatch:
     choices: Tensor | None = None  # int32 [num_tokens] on the host: places in `names`. None if all have the first.
     _rows: dict[tuple[int, torch.device], Tensor] = field(default_factory=dict)
 
+    def at(self, rows: Tensor) -> "AdapterBatch":
+        """Of these tokens alone."""
+        return self if self.choices is None else AdapterBatch(self.names, self.choices[rows.cpu().flatten()])
+
     def rows_of(self, index: int, device: torch.device) -> Tensor | None:
         """The tokens that have `names[index]`, or None for all of them."""
         if self.choices is None:

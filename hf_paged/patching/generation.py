@@ -21,6 +21,7 @@ from hf_paged.models.errors import Unsupported
 from hf_paged.models.mixins import Redirected, stock_class
 from hf_paged.models.step import current_step
 from hf_paged.notices import warn
+from hf_paged.patching.adapter_names import take_names, watch_peft
 from hf_paged.patching.loop_call import LoopCall
 from hf_paged.patching.overrides import Overrides
 from hf_paged.patching.padded_call import PaddedCall
@@ -84,6 +85,12 @@ class PagedGeneration(Redirected):
         if "_paged_loop" in state:  # Its name in version 1.
             state["_paged_client"] = state.pop("_paged_loop")
         self._stock.__setstate__(state)
+        watch_peft()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "peft_config":  # PEFT is adding its first adapter, and may have been imported only now.
+            watch_peft()
+        super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A step does not come through here. So a call that does during a step is a hook's own, and must be stock."""
@@ -97,9 +104,10 @@ class PagedGeneration(Redirected):
 
     @wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        if rehearsing := rehearsal.get():
-            return rehearsing.holding_errors(self._paged_generate, args, kwargs)
-        return self._paged_generate(args, kwargs)
+        with take_names(self, kwargs):
+            if rehearsing := rehearsal.get():
+                return rehearsing.holding_errors(self._paged_generate, args, kwargs)
+            return self._paged_generate(args, kwargs)
 
     @_replacement
     def _sample(self, *args: Any, **kwargs: Any) -> Any:

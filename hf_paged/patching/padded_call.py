@@ -14,6 +14,7 @@ from hf_paged.engine.engine import Engine
 from hf_paged.engine.request_state import RequestState, TooLarge
 from hf_paged.models.attention import CACHE_ARGUMENTS
 from hf_paged.models.errors import Unsupported
+from hf_paged.patching.adapter_names import names_by_prompt
 from hf_paged.patching.batch_view import BatchView
 from hf_paged.patching.hidden_states import padded_hidden_states
 from hf_paged.patching.request_builder import RequestBuilder
@@ -55,6 +56,8 @@ class PaddedCall:
         self._embeddings, self._repeats = arguments.get("inputs_embeds"), repeats
         self._mask = _checked_mask(input_ids, arguments, repeats)
         prompts, prompt_ids = _unpad(input_ids, self._embeddings, self._mask, repeats), input_ids[::repeats]
+        for prompt, name in zip(prompts, names_by_prompt(engine.model, len(prompts), repeats) or (), strict=False):
+            prompt.adapter = name
         self._cache = self._stock_cache(next((arguments[name] for name in CACHE_ARGUMENTS if name in arguments), None))
         self._keeps_hidden_states = config.return_dict_in_generate and config.output_hidden_states
         if self._keeps_hidden_states and shard_of(engine.model):

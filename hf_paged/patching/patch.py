@@ -11,6 +11,7 @@ from hf_paged.distributed.shard import shard_of
 from hf_paged.models.errors import Unsupported
 from hf_paged.models.mixins import add_mixin, remove_mixin
 from hf_paged.notices import warn
+from hf_paged.patching.adapter_names import watch_peft
 from hf_paged.patching.generation import PagedGeneration
 from hf_paged.patching.sharded import ShardLoader
 
@@ -31,6 +32,7 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
         inner._paged_client = new_client(paged_config or PagedConfig(), inner)
     add_mixin(inner, PagedGeneration)
     inner._check_transformers()
+    watch_peft()
     return model
 
 

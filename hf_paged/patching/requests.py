@@ -44,6 +44,9 @@ class RequestTranslator:
     def __call__(self, request: Request) -> RequestState:
         model, device = self._model, self._snapshot.model.device
         prompt = Prompt(_token_ids(request.prompt))
+        if not isinstance(request.adapter, str | None):
+            raise ValueError(f"adapter must be the name of a loaded adapter, not {request.adapter!r}")
+        prompt.adapter = request.adapter
         input_ids = torch.tensor([prompt.token_ids], dtype=torch.long, device=device)
         config = self._config(request.fields, input_ids)
         own = request.logits_processor

@@ -30,10 +30,12 @@ class StockCache:
         self._layers = snapshot.model.spec.stock_layers
         self.past_len = 0
         self._pasts: list[KeysAndValues] = []  # For each prompt.
+        self._adapters: list[str | None] = []  # For each prompt.
         if getattr(cache, "_is_user_defined", False):
             self._read_callers(max_new_tokens)
 
     def attach(self, request: RequestState) -> None:
+        self._adapters += [prompt.adapter for prompt in request.strategy.prompts]
         if self._layers is not None:
             request.final_keys = FinalKeys()
         if self._pasts:
@@ -110,7 +112,9 @@ class StockCache:
         for row, (tokens, layers) in enumerate(rows):
             tail = new_tokens[row][len(tokens) - int(self._mask[row].sum()) :]
             if tail and all(0 <= token_id < snapshot.model.vocab_size for token_id in tail):
-                tails[row] = request = RequestState(snapshot, Sampler([Prompt(tokens + tail)], SamplingParams()))
+                prompt = Prompt(tokens + tail)
+                prompt.adapter = self._adapters[row // self._repeats]
+                tails[row] = request = RequestState(snapshot, Sampler([prompt], SamplingParams()))
                 request.final_keys = FinalKeys()
                 earlier = self._pasts[row // self._repeats] if self._pasts else []
                 request.start_from([_joined(earlier, layers, len(tokens))])

@@ -47,7 +47,7 @@ def admit(model: PagedModel, ops: Ops, block_size: int) -> None:
         model.slow_layers["there is a hook on it or inside it"] = hooked
     if hooked or not described:
         admit_unfused(model, block_size)
-    model.forward = PackedForward(model.caller, model.spec, ops, model.fused, watched, uses_kernels=not model.autocast)
+    model.forward = PackedForward(model.caller, model.spec, ops, model.fused, watched, uses_kernels=model.uses_kernels)
 
 
 def admit_unfused(model: PagedModel, block_size: int) -> None:
@@ -79,7 +79,7 @@ def _excess_error(model: PagedModel, ops: Ops, block_size: int, fused: Listing[F
     expected = _eager_logits(model, tokens, noise=0)
     if not _centered(expected, expected).any(-1).all():
         return None
-    forward = PackedForward(model.caller, model.spec, ops, fused, set(), uses_kernels=not model.autocast, is_probe=True)
+    forward = PackedForward(model.caller, model.spec, ops, fused, set(), uses_kernels=model.uses_kernels, is_probe=True)
     dtype = min(model.spec.dtype, model.caller.embedding.weight.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
     runner = Runner(model.cache_layout(block_size), ops)
     logits = _packed_logits(model, forward, runner, tokens)

@@ -41,15 +41,18 @@ class Runner:
         """The logits of the step's chunks in their order. The cache first grows to `num_blocks`."""
         num_tokens = output.num_tokens
         is_decode = len(output.chunks) == num_tokens and all(chunk.num_logits for chunk in output.chunks)
+        names_adapters = any(chunk.sequence.adapter is not None for chunk in output.chunks)
         replays = (
             is_decode
             and 0 < num_tokens <= MAX_GRAPH_ROWS
-            and not (embeddings or wants_hidden_states)
+            and not (embeddings or wants_hidden_states or names_adapters)
             and self.can_replay(model)
         )
         step = pack(output, self.cache.layout.block_size, bucket_size(num_tokens) - num_tokens if replays else None)
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
         step.loads = [(sequence.blocks.tolist(), sequence.past) for sequence in output.loads]
+        if names_adapters:
+            step.adapters = [chunk.sequence.adapter for chunk in output.chunks]
         if model.rope_scaling:
             step.rope_lengths = [
                 max(chunk.sequence.prefill_len, position + 1)

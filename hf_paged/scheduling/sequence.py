@@ -16,14 +16,15 @@ class Sequence:
     """
 
     __slots__ = (
-        "_keys", "blocks", "namespace", "num_computed", "num_freed", "past", "past_len", "prefill_len", "prompt_index",
-        "state", "tokens",
+        "_keys", "adapter", "blocks", "namespace", "num_computed", "num_freed", "past", "past_len", "prefill_len",
+        "prompt_index", "state", "tokens",
     )  # fmt: skip
 
     def __init__(self, tokens: "array[int]", namespace: bytes, prompt_index: int = 0) -> None:
         self.tokens = tokens  # Not a copy: whoever chooses the tokens appends to it.
         self.namespace = namespace
         self.prompt_index = prompt_index
+        self.adapter: str | None = None  # None for the active ones. The namespace must tell adapters apart.
         self.blocks = array("i")
         self.num_computed = 0
         self.num_freed = 0  # How many leading blocks a window has left behind. Their ids stay in the table, unheld.
@@ -49,7 +50,7 @@ class Sequence:
         child = Sequence(self.tokens, self.namespace, self.prompt_index)
         child.blocks, child.num_computed, child._keys = self.blocks[:], self.num_computed, self._keys[:]
         child.num_freed, child.prefill_len = self.num_freed, self.prefill_len
-        child.past, child.past_len = self.past, self.past_len
+        child.past, child.past_len, child.adapter = self.past, self.past_len, self.adapter
         first = common = self.num_freed
         if dropped and dropped.num_freed == first:
             common = min(len(self.blocks), len(dropped.blocks))

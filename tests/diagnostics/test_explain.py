@@ -88,11 +88,13 @@ def test_the_callers_autocast_and_hidden_states_count():
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_peft_wrappers(is_patched):
     lora = peft.get_peft_model(stock_model(), peft.LoraConfig(task_type="CAUSAL_LM")).eval()
+    dora = peft.get_peft_model(stock_model(), peft.LoraConfig(task_type="CAUSAL_LM", use_dora=True)).eval()
     tuned = peft.get_peft_model(stock_model(), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3))
-    for model in (lora, tuned.eval()) if is_patched else ():
+    for model in (lora, dora, tuned.eval()) if is_patched else ():
         hf_paged.patch(model)
-    assert "merge_and_unload" in only_reason(hf_paged.explain(lora), "general")
-    assert "adapter_names" in only_reason(hf_paged.explain(lora, adapter_names=["default", "__base__"]), "stock")
+    assert hf_paged.explain(lora, adapter_names=["default", "__base__"]).path == "fused"
+    assert "merge_and_unload" in only_reason(hf_paged.explain(dora), "general")
+    assert "adapter_names" in only_reason(hf_paged.explain(dora, adapter_names=["default", "__base__"]), "stock")
     assert "prompt tuning" in only_reason(hf_paged.explain(tuned), "stock")
     assert hasattr(lora, "engine") == hasattr(tuned, "engine") == is_patched
     served(hf_paged.patch(lora), **INPUTS, max_new_tokens=2)

@@ -2,22 +2,20 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import peft
 import pytest
 import torch
-import transformers
 
 import hf_paged
 from hf_paged import PagedConfig, Request
 from hf_paged.ops import layers
-from hf_paged.ops.cpu import adapters as native_adapters
 from hf_paged.runner import admission
 from tests.tiny import (
-    EOS,
-    PAD,
-    VOCAB,
     assert_matches_stock,
     left_padded,
     random_prompts,
@@ -25,6 +23,7 @@ from tests.tiny import (
     stock_model,
     stock_rows,
     token_ids,
+    until_eos,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
@@ -35,24 +34,21 @@ SHORT = {"max_new_tokens": 5}
 LOGITS = {"return_dict_in_generate": True, "output_logits": True}
 
 
-def other_family(kind):
-    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
-    tokens = {"vocab_size": VOCAB, "pad_token_id": PAD, "bos_token_id": 1, "eos_token_id": EOS}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **tokens, initializer_range=0.2)
-    torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
 def adapted(base=None, **settings):
     """Adapter "a" is active, and "b" has another rank and scaling."""
     settings = {"task_type": "CAUSAL_LM", "target_modules": "all-linear"} | settings
     torch.manual_seed(0)
     model = peft.get_peft_model(base or stock_model(), peft.LoraConfig(r=8, **settings), "a")
     model.add_adapter("b", peft.LoraConfig(r=19, lora_alpha=30, **settings))
+    return randomize(model).eval()
+
+
+def randomize(model, seed=0):
+    torch.manual_seed(seed)
     for name, parameter in model.named_parameters():
-        if "lora_" in name and "magnitude" not in name:
-            parameter.data.normal_(0, 0.2)
-    return model.eval()
+        if "magnitude" not in name and any(word in name for word in ("lora_", "modules_to_save", "trainable_tokens")):
+            parameter.detach().normal_(0, 0.2)
+    return model
 
 
 def pair(base=None, config=None, **settings):
@@ -61,8 +57,18 @@ def pair(base=None, config=None, **settings):
 
 
 def assert_rows_match(stock, paged, names=NAMES, **settings):
-    inputs = left_padded(PROMPTS) | SHORT | settings | {"adapter_names": names}
-    assert torch.equal(served(paged, **inputs), stock.generate(**inputs))
+    inputs, settings = left_padded(PROMPTS), SHORT | settings
+    rows = served(paged, **inputs, **settings, adapter_names=names)[:, inputs["input_ids"].shape[1] :].tolist()
+    expected = []
+    for prompt, name in zip(PROMPTS, names[:: len(names) // len(PROMPTS)], strict=True):
+        # Stock's own `adapter_names` fails in OPT, whose layers flatten the batch.
+        switched = copy.deepcopy(stock)
+        if name == "__base__":
+            switched = switched.unload()
+        else:
+            switched.set_adapter(name)
+        expected += stock_rows(switched, prompt, **settings)
+    assert list(map(until_eos, rows)) == expected
 
 
 def alone(stock, prompt, name):
@@ -94,7 +100,7 @@ def native_only(monkeypatch):
     ],
 )
 def test_the_native_stack_applies_adapters(family, settings, native_only):
-    stock, paged = pair(stock_model(family) if "-" in family else other_family(family), **settings)
+    stock, paged = pair(stock_model(family), **settings)
     assert hf_paged.explain(paged, adapter_names=NAMES).path == "fused"
     assert_matches_stock(stock, paged, PROMPTS, **SHORT)
     assert_rows_match(stock, paged)
@@ -106,12 +112,20 @@ def test_the_native_stack_applies_adapters(family, settings, native_only):
 @pytest.mark.parametrize("path", ["reference", "hooked layer", "general", "small steps"])
 def test_the_other_paths_apply_adapters(path):
     config = {"reference": PagedConfig(backend="reference"), "small steps": PagedConfig(max_batch_tokens=7)}.get(path)
-    base = other_family("olmo2") if path == "general" else None
+    base = stock_model("olmo2") if path == "general" else None
     stock, paged = pair(base, config, target_modules=["q_proj", "gate_proj", "down_proj", "lm_head"])
     if path == "hooked layer":
         paged.get_base_model().model.layers[0].mlp.register_forward_hook(lambda *_: None)
     assert_matches_stock(stock, paged, PROMPTS, **SHORT)
     assert_rows_match(stock, paged)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "lfm2", "gpt_oss", "deepseek_v3"])
+def test_rows_keep_their_adapters_in_hybrids_and_other_kinds(kind):
+    targets = ["q_proj", "o_proj", "in_proj", "in_proj_qkv", "out_proj", "kv_b_proj"]
+    stock, paged = pair(stock_model(kind), target_modules=targets, target_parameters=[])
+    results = paged.engine.generate([Request(x, adapter=name, **SHORT) for x, name in zip(PROMPTS, NAMES, strict=True)])
+    assert token_ids(results) == [alone(stock, x, name) for x, name in zip(PROMPTS, NAMES, strict=True)]
 
 
 def test_merged_and_disabled_adapters_leave_plain_layers():
@@ -222,7 +236,13 @@ def test_threads_do_not_see_each_others_adapter_names():
 
 @pytest.mark.parametrize(
     "settings",
-    [{"use_dora": True}, {"target_modules": ["embed_tokens", "q_proj"]}, {"modules_to_save": ["lm_head"]}, "hook"],
+    [
+        {"use_dora": True},
+        {"target_modules": ["embed_tokens", "q_proj"]},
+        {"modules_to_save": ["lm_head"]},
+        {"trainable_token_indices": PROMPTS[0]},
+        "hook",
+    ],
 )
 def test_other_variants_stay_right_and_refuse_rows(settings):
     stock, paged = pair(**({} if settings == "hook" else settings))
@@ -236,12 +256,89 @@ def test_other_variants_stay_right_and_refuse_rows(settings):
     assert token_ids(results) == [alone(stock, PROMPTS[0], None)]
 
 
-def test_the_probe_sees_a_mistake_that_fresh_adapters_would_hide(monkeypatch):
-    paged = hf_paged.patch(peft.get_peft_model(stock_model(), peft.LoraConfig(target_modules="all-linear")).eval())
-    struct = native_adapters.struct
-    monkeypatch.setattr(native_adapters, "struct", lambda term: struct(term._replace(scale=2 * term.scale)))
-    with paged.disable_adapter(), pytest.warns(UserWarning, match="the fused path differs"):
-        served(paged, **left_padded(PROMPTS), **SHORT)
+def test_a_peft_that_computes_something_else_is_called(monkeypatch):
+    """Fresh adapters add zero, so the model's own probe would not see the difference."""
+    monkeypatch.setattr(peft.tuners.lora.Linear, "_cast_input_dtype", lambda self, x, dtype: 2 * x)
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    stock = peft.get_peft_model(stock_model(), config).eval()
+    paged = hf_paged.patch(copy.deepcopy(stock))
+    assert_matches_stock(stock, paged, PROMPTS, **SHORT)
+    for model in (stock, paged):
+        randomize(model)
+    assert_matches_stock(stock, paged, PROMPTS, **SHORT)
+
+
+def test_a_subclass_of_pefts_layer_is_called():
+    class Doubled(peft.tuners.lora.Linear):
+        def _cast_input_dtype(self, x, dtype):
+            return 2 * x
+
+    stock, paged = pair()
+    for model in (stock, paged):
+        model.get_base_model().model.layers[1].mlp.up_proj.__class__ = Doubled
+    assert_matches_stock(stock, paged, PROMPTS, **SHORT)
+
+
+def test_live_dropout_and_alora_fall_back():
+    _, paged = pair(lora_dropout=0.5)
+    with pytest.warns(UserWarning, match="dropout is live"):
+        paged.train().generate(**left_padded(PROMPTS), **SHORT)
+    stock, paged = pair(alora_invocation_tokens=PROMPTS[1][4:6])
+    with pytest.warns(UserWarning, match="aLoRA"):
+        assert alone(paged, PROMPTS[1], None) == alone(stock, PROMPTS[1], None)
+    with pytest.raises(ValueError, match="aLoRA"):
+        paged.engine.generate([Request(PROMPTS[1])])
+
+
+@pytest.mark.parametrize("frozen_weights", [False, True])
+def test_adapters_are_read_where_they_lie(frozen_weights):
+    stock, paged = pair(config=PagedConfig(frozen_weights=frozen_weights))
+    assert_rows_match(stock, paged)
+    for model in (stock, paged):
+        randomize(model, seed=1)
+    assert_rows_match(stock, paged)
+
+
+@pytest.mark.parametrize("preemption", ["swap", "recompute"])
+def test_preempted_rows_keep_their_adapters(preemption):
+    stock, paged = pair(config=PagedConfig(block_size=2, num_blocks=24, preemption=preemption))
+    assert_rows_match(stock, paged, max_new_tokens=12, min_new_tokens=12)
+    assert paged.engine.stats().preemptions
+
+
+def test_adapters_from_transformers_own_load_adapter(tmp_path):
+    stock, paged = adapted(), hf_paged.patch(stock_model())
+    stock.save_pretrained(tmp_path)
+    for name in "ab":
+        paged.load_adapter(str(tmp_path / name), name)
+    paged.set_adapter("a")
+    assert hf_paged.explain(paged.eval(), adapter_names=NAMES).path == "fused"
+    assert_matches_stock(stock, paged, PROMPTS, **SHORT)
+    assert_rows_match(stock, paged, num_beams=2)
+    assert token_ids(paged.engine.generate([Request(PROMPTS[0], adapter="b", **SHORT)])) == [
+        alone(stock, PROMPTS[0], "b")
+    ]
+    inputs = left_padded(PROMPTS) | SHORT | {"adapter_names": NAMES, "output_attentions": True}
+    with pytest.warns(UserWarning, match="falls back"):
+        assert torch.equal(paged.generate(**inputs), stock.generate(**inputs))
+
+
+def test_samples_of_one_prompt_with_different_adapters_fall_back():
+    stock, paged = pair()
+    inputs = left_padded(PROMPTS[:2]) | SHORT | {"do_sample": True, "top_k": 1, "num_return_sequences": 2}
+    with pytest.warns(UserWarning, match="one name for each prompt"):
+        assert torch.equal(*(model.generate(**inputs, adapter_names=NAMES) for model in (paged, stock)))
+
+
+def test_peft_may_be_imported_after_the_model_is_patched():
+    program = """
+import hf_paged, tests.tiny as tiny
+model = hf_paged.patch(tiny.stock_model())
+import peft
+model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM")).eval()
+tiny.served(model, **tiny.left_padded([[5, 6]]), adapter_names=["default"], max_new_tokens=2)
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_switching_adapters_needs_no_new_probe(monkeypatch):

@@ -48,7 +48,7 @@ def random_layer(shape, dtype, index):
 
     def linear(out_features, in_features, num_experts=0):
         each = [
-            random_linear(out_features, in_features, dtype, True, seed=next(seeds)) for _ in range(num_experts or 1)
+            random_linear(out_features, in_features, dtype, True, seed=next(seeds))[:2] for _ in range(num_experts or 1)
         ]
         weight, bias = map(torch.stack, zip(*each, strict=True)) if num_experts else each[0]
         return Linear(WEIGHT_LAYOUTS[shape.layout](weight), bias if shape.biased else None)
@@ -71,7 +71,7 @@ def random_layer(shape, dtype, index):
         *(norm(shape.key_dim) for _ in range(2 * shape.head_norms)),
     )
     if shape.gated and shape.merged:
-        weight, bias = linear(2 * shape.mlp_width, shape.width, shape.num_experts)
+        weight, bias, _ = linear(2 * shape.mlp_width, shape.width, shape.num_experts)
         gate, up = map(Linear, weight.chunk(2, -2), (None, None) if bias is None else bias.chunk(2, -1))
     else:
         gate = linear(shape.mlp_width, shape.width, shape.num_experts) if shape.gated else None

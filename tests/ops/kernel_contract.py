@@ -358,7 +358,7 @@ class KernelContract:
     @pytest.mark.parametrize(("rows", "out_features", "in_features"), [(1, 64, 32), (3, 7, 5), (19, 150, 72)])
     def test_transposed_and_sliced_weights(self, ops, device, dtype, layout, rows, out_features, in_features):
         hidden = randn(rows, in_features, dtype=dtype).to(device)
-        weight, bias = random_linear(out_features, in_features, dtype, rows > 1, device)
+        weight, bias, _ = random_linear(out_features, in_features, dtype, rows > 1, device)
         linear = Linear(WEIGHT_LAYOUTS[layout](weight), bias)
         assert_close(ops.linear(hidden, linear), dense_linear(hidden, linear), dtype)
         assert_close(ops.logits(hidden, linear).to(dtype), dense_linear(hidden, linear), dtype)
@@ -374,7 +374,7 @@ class KernelContract:
         hidden = randn(sum(counts), in_features, dtype=dtype).to(device)
         starts = torch.tensor([0, *itertools.accumulate(counts)], dtype=torch.int32, device=device)
         each = [random_linear(out_features, in_features, dtype, True, device, 2 * seed) for seed in range(len(counts))]
-        weight, bias = map(torch.stack, zip(*each, strict=True))
+        weight, bias = map(torch.stack, zip(*(linear[:2] for linear in each), strict=True))
         sliced_bias = torch.cat((-bias, bias), dim=1)[:, out_features:]
         for biases in (None, sliced_bias):
             output = ops.grouped_linear(hidden, starts, Linear(WEIGHT_LAYOUTS[layout](weight), biases))
@@ -418,7 +418,7 @@ class KernelContract:
     @every_dtype
     @pytest.mark.parametrize("layout", ["plain", "transposed"])
     def test_bound_linear_and_norm(self, ops, device, dtype, layout):
-        weight, bias = random_linear(24, 40, dtype, True, device)
+        weight, bias, _ = random_linear(24, 40, dtype, True, device)
         linear, norm = Linear(WEIGHT_LAYOUTS[layout](weight), bias), random_norm(40, dtype, True, device)
         multiply, normalize = ops.bind_linear(linear), ops.bind_norm(norm)
         for shape in ((40,), (3, 40), (2, 1, 5, 40), (0, 40)):

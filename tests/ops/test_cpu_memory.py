@@ -27,7 +27,7 @@ def fenced(tensor):
 @every_dtype
 @pytest.mark.parametrize(("out_features", "width"), [(24, 8), (24, 12), (13, 37), (32, 20), (64, 8)])
 def test_rows_and_weights_are_not_overrun(ops, dtype, out_features, width):
-    linear = Linear(*map(fenced, random_linear(out_features, width, dtype, bias=True)))
+    linear = Linear(*map(fenced, random_linear(out_features, width, dtype, bias=True)[:2]))
     norm = Norm(*map(fenced, random_norm(width, dtype, centered=True)[:2]), 1e-5, True)
     transposed = Linear(fenced(linear.weight.T.contiguous()).T, linear.bias)
     for rows in (1, 5, 30):

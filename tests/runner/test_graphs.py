@@ -1,10 +1,14 @@
 """The buffer and bucket logic, with a recorder that freezes all that a CUDA graph would but the arithmetic."""
 
+import copy
+
+import peft
 import pytest
 import torch
 
+import hf_paged
 from hf_paged.runner.graphs import MAX_GRAPH_ROWS, DecodeGraphs, bucket_size
-from tests.tiny import assert_matches_stock, model_pair, random_prompts
+from tests.tiny import assert_matches_stock, model_pair, random_prompts, stock_model
 
 
 def with_graphs(paged, recorder):
@@ -52,6 +56,19 @@ def test_moved_weights_are_recorded_again_and_hooks_are_not_recorded(recorder, r
     assert recordings == [1, 1]
     paged.model.embed_tokens.register_forward_hook(lambda *_: None)
     assert_matches_stock(stock, paged, random_prompts(5, 6), max_new_tokens=3)
+    assert recordings == [1, 1]
+
+
+def test_each_active_adapter_is_recorded_and_named_ones_are_not(recorder, recordings):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    stock = peft.get_peft_model(stock_model(), config).eval()
+    paged, settings = hf_paged.patch(copy.deepcopy(stock)), {"max_new_tokens": 3, "min_new_tokens": 3}
+    with_graphs(paged, recorder)
+    assert_matches_stock(stock, paged, random_prompts(5), **settings)
+    assert_matches_stock(stock, paged, random_prompts(5), **settings, adapter_names=["__base__"])
+    assert recordings == [1]
+    with stock.disable_adapter(), paged.disable_adapter():
+        assert_matches_stock(stock, paged, random_prompts(5), **settings)
     assert recordings == [1, 1]
 
 

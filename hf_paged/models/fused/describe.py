@@ -14,13 +14,14 @@ from torch import nn
 from hf_paged.models.experts import as_expert_mlps
 from hf_paged.models.fused import layouts
 from hf_paged.models.inspection import global_of, is_stock, is_stock_function, names_in, readable
+from hf_paged.models.lora.layers import LoraLayers
 from hf_paged.models.mixins import stock_class
-from hf_paged.models.parts import as_activation, as_linear, as_norm, is_half_split_rope
+from hf_paged.models.parts import as_activation, as_norm, is_half_split_rope
 from hf_paged.models.spec import AttentionCall, CacheLayer
 from hf_paged.ops.operands import MLP, Experts, Layer, Linear, Norm, SelfAttention, SublayerNorms
 
 
-def describe_layer(layer: Any, attention: nn.Module, call: AttentionCall, cache: CacheLayer) -> Layer:
+def describe_layer(layer: Any, attention: nn.Module, call: AttentionCall, cache: CacheLayer, lora: LoraLayers) -> Layer:
     children = _children(layer)
     own_mlp = next((x for x in layouts.MLPS if _names_of(x) <= children.keys()), None)
     names = children.keys() - _names_of(own_mlp or ())
@@ -30,10 +31,10 @@ def describe_layer(layer: Any, attention: nn.Module, call: AttentionCall, cache:
         raise LookupError(f"{type(layer).__name__} calls attention from an unknown place")
     mlp: MLP | Experts
     if layout.mlp is None:
-        mlp = _mlp_of(children, own_mlp or _matching(layer, layouts.MLPS, names))
+        mlp = _mlp_of(children, own_mlp or _matching(layer, layouts.MLPS, names), lora)
     else:
         part = children[layout.mlp]
-        mlp = _describe_experts(part) if _children(part).keys() == {"gate", "experts"} else describe_mlp(part)
+        mlp = _describe_experts(part) if _children(part).keys() == {"gate", "experts"} else describe_mlp(part, lora)
     norms = []
     for before, after in zip(layout.norms_before, layout.norms_after or (None, None), strict=True):
         norm = as_norm(children[before])
@@ -41,7 +42,7 @@ def describe_layer(layer: Any, attention: nn.Module, call: AttentionCall, cache:
             norms.append(SublayerNorms(before=norm, after=as_norm(children[after]) if after else None))
         else:
             norms.append(SublayerNorms(after_sum=norm))
-    described = _describe_attention(attention, call, cache)
+    described = _describe_attention(attention, call, cache, lora)
     return Layer(
         described,
         norms[0],
@@ -49,7 +50,7 @@ def describe_layer(layer: Any, attention: nn.Module, call: AttentionCall, cache:
         norms[1],
         residual_scale=float(_setting(layer, "residual_multiplier", 1.0)),
         is_parallel=bool(_setting(layer, "use_parallel_residual", False)),
-        all_reduce=_all_reduce_of(layer),
+        all_reduce=_all_reduce_of(lora.within(layer)),
     )
 
 
@@ -57,23 +58,29 @@ def uses_rope(attention: nn.Module) -> bool:
     return "apply_rotary_pos_emb" in names_in(stock_class(attention).forward) and _setting(attention, "use_rope", True)
 
 
-def describe_mlp(module: nn.Module) -> MLP:
+def describe_mlp(module: nn.Module, lora: LoraLayers) -> MLP:
     children = _children(module)
     layout = _matching(module, layouts.MLPS, children.keys())
     _check_code(module, layouts.MLP_WORDS)
-    return _mlp_of(children, layout)
+    return _mlp_of(children, layout, lora)
 
 
-def _mlp_of(children: dict[str, Any], layout: layouts.MLPLayout) -> MLP:
-    inputs = [as_linear(children[name]) for name in layout.inputs]
+def _mlp_of(children: dict[str, Any], layout: layouts.MLPLayout, lora: LoraLayers) -> MLP:
+    inputs = [lora.as_linear(children[name]) for name in layout.inputs]
     if layout.is_merged:
-        weight, bias = inputs[0]
-        inputs = list(map(Linear, weight.chunk(2), (None, None) if bias is None else bias.chunk(2)))
+        inputs = [_half(inputs[0], 0), _half(inputs[0], 1)]
     gate = inputs[0] if len(inputs) == 2 else None
-    down = as_linear(children[layout.down])
+    down = lora.as_linear(children[layout.down])
     if down.weight.shape[1] != len(inputs[-1].weight):
         raise LookupError("its MLP splits the up projection in a way of its own")
     return MLP(gate, inputs[-1], down, as_activation(children[layout.activation]))
+
+
+def _half(linear: Linear, index: int) -> Linear:
+    """Of its output features."""
+    weight, bias, adapters = linear
+    halved = {name: tuple(x._replace(b=_half(x.b, index)) for x in terms) for name, terms in (adapters or {}).items()}
+    return Linear(weight.chunk(2)[index], None if bias is None else bias.chunk(2)[index], halved or None)
 
 
 def attention_layout(attention: nn.Module) -> layouts.AttentionLayout:
@@ -89,15 +96,15 @@ def attention_layout(attention: nn.Module) -> layouts.AttentionLayout:
     return layout
 
 
-def _describe_attention(attention: Any, call: AttentionCall, cache: CacheLayer) -> SelfAttention:
+def _describe_attention(attention: Any, call: AttentionCall, cache: CacheLayer, lora: LoraLayers) -> SelfAttention:
     children, layout = _children(attention), attention_layout(attention)
     norms: list[Norm] = [as_norm(children[name]) for name in layout.norms]
     if any(norm.weight is None or len(norm.weight) != cache.shape.key_dim for norm in norms):
         raise LookupError("it does not normalize queries and keys head by head")
     params = call.params._replace(scale=call.params.scale * attention.scaling) if layout.scales_query else call.params
-    projections = tuple(as_linear(children[name]) for name in layout.projections)
+    projections = tuple(lora.as_linear(children[name]) for name in layout.projections)
     return SelfAttention(
-        projections, as_linear(children[layout.output]), params, call.cache_layer, layout.interleaved, *norms
+        projections, lora.as_linear(children[layout.output]), params, call.cache_layer, layout.interleaved, *norms
     )
 
 
@@ -112,9 +119,9 @@ def _describe_experts(block: Any) -> Experts:
     return Experts(Linear(weight, None), as_expert_mlps(experts), router.top_k, bool(renormalize))
 
 
-def _all_reduce_of(layer: nn.Module) -> Any:
+def _all_reduce_of(modules: Iterable[Any]) -> Any:
     """In a shard of a layer, the two output projections each have a `join`, which sums over the shards."""
-    joins = [module.join for module in layer.modules() if hasattr(type(module), "join")]
+    joins = [module.join for module in modules if hasattr(type(module), "join")]
     if len(joins) not in (0, 2):
         raise LookupError("its shards are not joined once after attention and once after the MLP")
     return joins[0] if joins else None

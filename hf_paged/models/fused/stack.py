@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Step, current_step
+from hf_paged.ops.checks import is_cast_by_autocast
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import Layer, LayerStack
 
@@ -40,9 +41,7 @@ class DeferredLayer(StandIn):
         step: Step = current_step.get()
         if self._is_first:
             # A wrapper around the model's forward can turn autocast on, which no call can see beforehand.
-            is_suited = hidden_states.dtype == self._weight.dtype and not torch.is_autocast_enabled(
-                self._weight.device.type
-            )
+            is_suited = hidden_states.dtype == self._weight.dtype and not is_cast_by_autocast(self._weight)
             step.deferred_input, step.deferred_ropes = hidden_states if is_suited else None, []
         if step.deferred_input is None:
             return self._module(hidden_states, *args, **kwargs)
@@ -66,7 +65,7 @@ class _Closing(DeferredLayer):
         if step.deferred_input is None:
             return hidden
         rows = step.wanted_rows if self._is_last else None
-        output = self._stack(hidden[0], step.cache, step.inputs.batch, step.deferred_ropes, rows)
+        output = self._stack(hidden[0], step.cache, step.inputs.batch, step.deferred_ropes, rows, step.adapters)
         if rows is None:
             return output[None]
         return torch.zeros_like(hidden).index_copy_(1, rows.long(), output[None])

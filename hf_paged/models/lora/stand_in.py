@@ -44,9 +44,9 @@ class AdaptedLinear(StandIn):
     def _adapters_of(self, num_rows: int) -> AdapterBatch:
         step: Step = current_step.get()
         batch, inputs = step.adapters, step.inputs
-        if batch.choices is None or num_rows == inputs.num_tokens:
+        if batch.choices is None or num_rows == len(batch.choices):
             return batch
         if not self._is_head:
             raise RuntimeError("a LoRA layer gets only some of the tokens, so their adapters are unknown")
         # A step that wants no logits still sends its first token through the head.
-        return AdapterBatch(batch.names, batch.choices[inputs.logit_rows.cpu() if inputs.num_logits else slice(1)])
+        return batch.at(inputs.logit_rows if inputs.num_logits else inputs.logit_rows.new_zeros(1))
