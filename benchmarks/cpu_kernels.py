@@ -11,13 +11,23 @@ from functools import partial
 import torch
 
 from hf_paged.ops.cpu import CpuOps
-from hf_paged.ops.operands import AttentionBatch, AttentionParams, KVBlocks, StateBatch
-from tests.ops.described_layers import Shape, random_layers
+from hf_paged.ops.operands import (
+    AdapterBatch,
+    AttentionBatch,
+    AttentionParams,
+    KVBlocks,
+    Linear,
+    LowRank,
+    Rope,
+    StateBatch,
+)
+from tests.ops.described_layers import Shape, map_linears, random_layers
 from tests.ops.kernel_contract import random_linear
 from tests.ops.paged_case import make_batch, randn, rope_at
 
 SHAPE = Shape(width=576, heads=9, kv_heads=3, key_dim=64, value_dim=64, rotary_dim=64, mlp_width=1536)
 DTYPE, NUM_LAYERS, VOCAB_SIZE, NUM_BLOCKS, BLOCK_SIZE = torch.bfloat16, 30, 49152, 900, 16
+NUM_WEIGHTS = NUM_LAYERS * SHAPE.width * (2 * (SHAPE.heads + SHAPE.kv_heads) * SHAPE.key_dim + 3 * SHAPE.mlp_width)
 
 # Each does as much arithmetic for a row as LLaMA.
 FAMILIES = {
@@ -52,13 +62,32 @@ def report(name: str, call: Callable[[], object], num_bytes: float, flops: float
     print(f"{name:42}{best * 1e3:8.2f} ms{num_bytes / best / 1e9:7.1f} GB/s{flops / best / 1e9:7.0f} GFLOP/s")
 
 
+def one_token_each(rows: int, blocks: KVBlocks) -> tuple[torch.Tensor, KVBlocks, AttentionBatch, list[Rope]]:
+    batch = make_batch([([block], 0, 1) for block in range(rows)], BLOCK_SIZE)
+    return randn(rows, SHAPE.width, dtype=DTYPE), blocks, batch, [rope_at([0] * rows, SHAPE.key_dim)] * NUM_LAYERS
+
+
 def measure_layers(ops: CpuOps, blocks: KVBlocks, family: str) -> None:
     stack = ops.layer_stack(random_layers([FAMILIES[family]] * NUM_LAYERS, DTYPE))
-    count = NUM_LAYERS * SHAPE.width * (2 * (SHAPE.heads + SHAPE.kv_heads) * SHAPE.key_dim + 3 * SHAPE.mlp_width)
     for rows in (1, 4, 8, 32, 128) if family == "LLaMA" else (1, 32):
-        batch = make_batch([([block], 0, 1) for block in range(rows)], BLOCK_SIZE)
-        inputs = randn(rows, SHAPE.width, dtype=DTYPE), blocks, batch, [rope_at([0] * rows, SHAPE.key_dim)] * NUM_LAYERS
-        report(f"{family} layers, {rows} rows", partial(stack, *inputs, None), 2 * count, 2 * count * rows)
+        call = partial(stack, *one_token_each(rows, blocks), None)
+        report(f"{family} layers, {rows} rows", call, 2 * NUM_WEIGHTS, 2 * NUM_WEIGHTS * rows)
+
+
+def measure_adapters(ops: CpuOps, blocks: KVBlocks, rank: int = 16) -> None:
+    """LLaMA's layers with float32 adapters on every linear, as PEFT makes them. The rates leave the adapters out."""
+    names = ["first", "second", "third", "fourth"]
+
+    def adapt(linear: Linear) -> Linear:
+        shapes = (rank, linear.weight.shape[1]), (len(linear.weight), rank)
+        factors = {name: [Linear(torch.randn(shape) / 50, None) for shape in shapes] for name in names}
+        return linear._replace(adapters={name: (LowRank(a, b, 1.0),) for name, (a, b) in factors.items()})
+
+    stack = ops.layer_stack(map_linears(adapt, random_layers([SHAPE] * NUM_LAYERS, DTYPE)))
+    for rows, used in ((1, 0), (1, 1), (32, 0), (32, 1), (32, 4), (128, 0), (128, 1), (128, 4)):
+        adapters = AdapterBatch(names[:used], torch.arange(rows).int() % used) if used else None
+        call = partial(stack, *one_token_each(rows, blocks), None, adapters)
+        report(f"LLaMA layers, {rows} rows, {used} adapters", call, 2 * NUM_WEIGHTS, 2 * NUM_WEIGHTS * rows)
 
 
 def measure_logits(ops: CpuOps) -> None:
@@ -108,6 +137,7 @@ if __name__ == "__main__":
     pool = KVBlocks(layers, [SHAPE.key_dim] * NUM_LAYERS)
     for name in FAMILIES:
         measure_layers(cpu, pool, name)
+    measure_adapters(cpu, pool)
     measure_logits(cpu)
     measure_attention(cpu, pool)
     measure_delta_rule(cpu)

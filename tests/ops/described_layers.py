@@ -86,6 +86,14 @@ def random_layers(shapes, dtype):
     return [random_layer(shape, dtype, index) for index, shape in enumerate(shapes)]
 
 
+def map_linears(change, description):
+    if isinstance(description, Linear):
+        return change(description)
+    if isinstance(description, tuple | list):
+        return getattr(description, "_make", tuple)(map_linears(change, part) for part in description)
+    return description
+
+
 def in_float32(description):
     if isinstance(description, tuple | list):
         return getattr(description, "_make", tuple)(map(in_float32, description))

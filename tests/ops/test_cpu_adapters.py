@@ -10,7 +10,7 @@ from hf_paged.ops import layers as op_by_op
 from hf_paged.ops.cpu import CpuOps
 from hf_paged.ops.operands import AdapterBatch, Linear, LowRank
 from hf_paged.ops.reference import ReferenceOps
-from tests.ops.described_layers import Model, Shape, in_float32, random_layers
+from tests.ops.described_layers import Model, Shape, in_float32, map_linears, random_layers
 from tests.ops.kernel_contract import every_dtype
 from tests.ops.paged_case import assert_close, randn
 from tests.ops.test_cpu_layer_stack import FAMILIES
@@ -19,14 +19,6 @@ from tests.ops.test_cpu_memory import fenced
 RANKS = {"one": 1, "odd": 19, "whole": 16}
 NAMES = [*RANKS, "absent", None]  # None has two adapters at once.
 LENGTHS = [70, 1, 33, 5]
-
-
-def map_linears(change, description):
-    if isinstance(description, Linear):
-        return change(description)
-    if isinstance(description, tuple | list):
-        return getattr(description, "_make", tuple)(map_linears(change, part) for part in description)
-    return description
 
 
 def adapted_layers(shapes, dtype, adapter_dtype):

@@ -9,13 +9,25 @@ constexpr int kDotRows = kRegisters > 16 ? 4 : 2;
 constexpr int64_t kTaskFeatures = 256;
 constexpr uintptr_t kPrefetchBytes = 4 << 10;
 
-// Ranks `first` to `first + kRankStep` of `kRows` rows. Those past the adapter's own rank get zeros.
+// Ranks `first` to `first + kRankStep` of a term.
+struct Ranks {
+  const void* weights(int64_t width) const { return element_at(term->a, term->dtype, first * width); }
+
+  const LowRank* term;
+  int64_t first;
+  float* shrunk;  // Of the step's first row.
+};
+
+// Ranks past the adapter's own get zeros. `upcoming` is the weights that this thread will read next.
 template <class T, int kRows>
-void shrink_tile(const float* rows, int64_t stride, int64_t width, const LowRank& term, int64_t first,
+void shrink_tile(const float* rows, int64_t stride, int64_t width, Ranks ranks, const void* upcoming,
                  float* const* targets) {
+  const LowRank& term = *ranks.term;
+  const int64_t first = ranks.first;
   const T* weights[kRankStep];
-  for (int k = 0; k < kRankStep; ++k)
+  for (int k = 0; k < kRankStep; ++k) {
     weights[k] = static_cast<const T*>(term.a) + min(first + k, term.rank - 1) * width;
+  }
   Floats sums[kRows][kRankStep] = {};
   const auto add = [&](int64_t i, int64_t count) __attribute__((always_inline)) {
     add_outer_product<float>(
@@ -24,8 +36,9 @@ void shrink_tile(const float* rows, int64_t stride, int64_t width, const LowRank
   };
   int64_t i = 0;
   for (; i + kLanes <= width; i += kLanes) {
-    HF_PAGED_UNROLL for (int k = 0; k < kRankStep; ++k)
-        prefetch(uintptr_t(weights[k] + i) + kRankStep * width * sizeof(T));
+    HF_PAGED_UNROLL for (size_t byte = 0; byte < kRankStep * kLanes * sizeof(T); byte += kCacheLineBytes) {
+      if (upcoming) prefetch(uintptr_t(upcoming) + i * kRankStep * sizeof(T) + byte);
+    }
     add(i, kLanes);
   }
   if (i < width) add(i, width - i);
@@ -37,13 +50,15 @@ void shrink_tile(const float* rows, int64_t stride, int64_t width, const LowRank
 }
 
 template <class T>
-void shrink_rows(const float* rows, int64_t stride, int64_t num_rows, int64_t width, const LowRank& term, int64_t first,
+void shrink_rows(const float* rows, int64_t stride, int64_t num_rows, int64_t width, Ranks ranks, const void* upcoming,
                  float* const* targets) {
   int64_t row = 0;
-  for (; row + kDotRows <= num_rows; row += kDotRows) {
-    shrink_tile<T, kDotRows>(rows + row * stride, stride, width, term, first, targets + row);
+  for (; row + kDotRows <= num_rows; row += kDotRows, upcoming = nullptr) {
+    shrink_tile<T, kDotRows>(rows + row * stride, stride, width, ranks, upcoming, targets + row);
   }
-  for (; row < num_rows; ++row) shrink_tile<T, 1>(rows + row * stride, stride, width, term, first, targets + row);
+  for (; row < num_rows; ++row, upcoming = nullptr) {
+    shrink_tile<T, 1>(rows + row * stride, stride, width, ranks, upcoming, targets + row);
+  }
 }
 
 // {a[first], b[first], a[first + 1], b[first + 1], ...}
@@ -82,7 +97,8 @@ struct Addends {
 
 // One vector of features, of which `count` are real. A square of `b` is transposed once, and then serves all rows.
 template <class T>
-void add_strip(const LowRank& term, int64_t out_features, const int64_t* features, int64_t count, const Addends& to) {
+void add_strip(const LowRank& term, int64_t out_features, const int64_t* features, int64_t count, const Addends& to,
+               bool looks_ahead) {
   const T *weights = static_cast<const T*>(term.b), *biases = static_cast<const T*>(term.bias);
   Floats start = {};
   if (biases) {
@@ -95,7 +111,7 @@ void add_strip(const LowRank& term, int64_t out_features, const int64_t* feature
     // A load may run on into the next feature's weights. Those lanes meet zeros, or are not used.
     HF_PAGED_UNROLL for (int f = 0; f < kLanes; ++f) {
       const int64_t place = features[f] * term.rank + first;
-      prefetch(uintptr_t(weights + place) + kPrefetchBytes);
+      if (looks_ahead) prefetch(uintptr_t(weights + place) + kPrefetchBytes);
       square[f] = load_some(weights + place, out_features * term.rank - place);
     }
     transpose(square);
@@ -126,7 +142,9 @@ void add_terms(LowRanks terms, int64_t out_features, const Block& block, Addends
     }
     Addends own = to;
     for (const LowRank* term = terms.first; term != terms.end; ++term) {
-      with_type(term->dtype, [&](auto type) { add_strip<decltype(type)>(*term, out_features, features, count, own); });
+      with_type(term->dtype, [&](auto type) {
+        add_strip<decltype(type)>(*term, out_features, features, count, own, block.num_runs == 1);
+      });
       own.shrunk += round_up(term->rank, kRankStep);
     }
   }
@@ -156,6 +174,14 @@ void LayerAdapters::shrink(Worker& worker, int num_threads, const PackedRows& in
     if (num_rows <= 0) return;
     const int32_t* rows = bundle.rows + first_row;
     for (int64_t i = 0; i < num_rows; ++i) input.get(rows[i], space.panel + i * input.width);
+    const auto finish = [&](Ranks ranks, const void* upcoming) {
+      float* targets[kShrinkRows];
+      for (int64_t i = 0; i < num_rows; ++i) targets[i] = ranks.shrunk + rows[i] * shrunk_.stride;
+      with_type(ranks.term->dtype, [&](auto type) {
+        shrink_rows<decltype(type)>(space.panel, input.width, num_rows, width, ranks, upcoming, targets);
+      });
+    };
+    Ranks pending = {};  // It waits until the next are known, so that it can fetch their weights.
     int64_t tile = 0;
     for (int site = first_site; site < first_site + num_sites; ++site) {
       const LowRanks own = terms(bundle, site);
@@ -163,14 +189,13 @@ void LayerAdapters::shrink(Worker& worker, int num_threads, const PackedRows& in
       for (const LowRank* term = own.first; term != own.end; ++term) {
         for (int64_t first = 0; first < term->rank; first += kRankStep, shrunk += kRankStep) {
           if (tile++ % rank_parts != task % rank_parts) continue;
-          float* targets[kShrinkRows];
-          for (int64_t i = 0; i < num_rows; ++i) targets[i] = shrunk + rows[i] * shrunk_.stride;
-          with_type(term->dtype, [&](auto type) {
-            shrink_rows<decltype(type)>(space.panel, input.width, num_rows, width, *term, first, targets);
-          });
+          const Ranks next{term, first, shrunk};
+          if (pending.term) finish(pending, next.weights(width));
+          pending = next;
         }
       }
     }
+    if (pending.term) finish(pending, nullptr);
   });
 }
 
@@ -192,6 +217,21 @@ void LayerAdapters::add_all(Worker& worker, int first_site, int num_sites, const
               {0, 0, feature, min(kTaskFeatures, out_features - feature), 1, 0},
               {bundle.rows, bundle.num_rows, shrunk_for(first_site + i), shrunk_.stride, target, 0, output.stride});
   });
+}
+
+void LayerAdapters::prefetch_block(int site, const Block& block) const {
+  for (int64_t i = 0; block.num_runs > 1 && i < plan_.num_bundles; ++i) {
+    const LowRanks own = terms(plan_.bundles[i], site);
+    for (const LowRank* term = own.first; term != own.end; ++term) {
+      const auto at = [&](int64_t feature) {
+        return uintptr_t(element_at(term->b, term->dtype, feature * term->rank));
+      };
+      for (int64_t run = 0, feature = block.feature; run < block.num_runs; ++run, feature += block.run_stride) {
+        for (uintptr_t line = at(feature); line < at(feature + block.run_length); line += kCacheLineBytes)
+          prefetch(line);
+      }
+    }
+  }
 }
 
 void LayerAdapters::add_block(int site, int64_t out_features, const Block& block, Sums sums) const {

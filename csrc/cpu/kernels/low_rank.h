@@ -25,6 +25,9 @@ class LayerAdapters {
   // A loop of the team, after `shrink`. The results of the sites' `linears` lie side by side in the float32 `output`.
   void add_all(Worker&, int first_site, int num_sites, const Linear* linears, Rows output) const;
 
+  // A striped block's parts of `b` are too short and scattered to be fetched while they are read.
+  void prefetch_block(int site, const Block&) const;
+
   // After `shrink`, for one block whose runs lie end to end in `sums`.
   void add_block(int site, int64_t out_features, const Block&, Sums) const;
 

@@ -11,7 +11,9 @@ void expand(const PackedRows& input, const Mlp& mlp, Block block, const PackedRo
   const bool gated = mlp.gate.weight;
   const Activation activation = mlp.activation;
   const void* upcoming = weights_at(gated ? mlp.gate : mlp.up, block.feature + block.run_length);
+  if (adapters) adapters->prefetch_block(kGateSite, block);
   if (gated) multiply(input, mlp.gate, block, gate_sums, weights_at(mlp.up, block.feature), space);
+  if (adapters) adapters->prefetch_block(kUpSite, block);
   multiply(input, mlp.up, block, up_sums, upcoming, space);
   if (adapters) {
     if (gated) adapters->add_block(kGateSite, mlp.gate.out_features, block, gate_sums);

@@ -26,8 +26,8 @@ def can_stack(layers: Sequence[Layer]) -> bool:
 class CpuLayerStack:
     """A `LayerStack` over layers that `can_stack` accepts. Its working memory goes back to the system with it.
 
-    `op_by_op` runs the steps of more than `max_rows` tokens, those with an adapter that cannot be read, and all steps if
-    the heads' norms cannot be read.
+    `op_by_op` runs the steps of more than `max_rows` tokens, those with an adapter that cannot be read, and all steps
+    if the heads' norms cannot be read.
     """
 
     def __init__(
