@@ -121,10 +121,11 @@ def measure_attention(ops: CpuOps, blocks: KVBlocks) -> None:
 def measure_delta_rule(ops: CpuOps, heads: int = 16, dim: int = 128) -> None:
     """One layer of Qwen3.5-0.8B's shape."""
     for seqs, tokens in ((1, 1), (32, 1), (1, 512)):
-        inputs = [randn(seqs * tokens, heads, dim, dtype=DTYPE, seed=seed) for seed in range(3)]
+        query, key, value = (randn(seqs * tokens, heads, dim, dtype=DTYPE, seed=seed) for seed in range(3))
         gates = randn(seqs * tokens, heads).sigmoid()
         states, starts = randn(seqs, heads, dim, dim), torch.arange(seqs + 1).int()
-        call = partial(ops.gated_delta_rule, *inputs, -gates, gates, states, StateBatch(starts * tokens, starts[:-1]))
+        batch = StateBatch(starts * tokens, starts[:-1])
+        call = partial(ops.gated_delta_rule, query, key, value, -gates, gates, states, batch)
         report(f"delta rule, {seqs} x {tokens} tokens", call, 2 * states.nbytes, 7 * states.numel() * tokens)
 
 

@@ -4,6 +4,7 @@ import json
 from functools import cache
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -46,6 +47,24 @@ def stock_answers(prompts):
 def test_float32_answers_are_stocks(paged, prompts, stock_answers, settings):
     results = paged.engine.generate([hf_paged.Request(ids, max_new_tokens=NEW_TOKENS, **settings) for ids in prompts])
     assert [result.outputs[0].token_ids for result in results] == stock_answers(settings.get("num_beams", 1))
+
+
+def test_each_request_gets_its_own_adapter(prompts):
+    model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    torch.manual_seed(0)
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear"), "a")
+    model.add_adapter("b", peft.LoraConfig(task_type="CAUSAL_LM", r=16))
+    for name, parameter in model.eval().named_parameters():
+        if "lora_B" in name:
+            parameter.detach().normal_(0, 0.05)
+    rows = list(zip(prompts, ["a", "b", "__base__"], strict=False))
+    expected = [
+        model.generate(torch.tensor([ids]), max_new_tokens=NEW_TOKENS, adapter_names=[name])[0, len(ids) :].tolist()
+        for ids, name in rows
+    ]
+    assert hf_paged.explain(hf_paged.patch(model)).path == "fused"
+    results = model.engine.generate([hf_paged.Request(x, max_new_tokens=NEW_TOKENS, adapter=name) for x, name in rows])
+    assert [result.outputs[0].token_ids for result in results] == expected
 
 
 def test_a_padded_batch_runs_on_the_native_kernels(paged, tokenizer, prompts, stock_answers):

@@ -7,6 +7,7 @@ from hf_paged import Request
 from hf_paged.ops import selection
 from hf_paged.ops.reference import ReferenceOps
 from hf_paged.ops.selfcheck import HeadShape, find_mismatch
+from tests.models import test_lora as lora
 from tests.tiny import assert_matches_stock, model_pair, random_prompts, stock_rows, token_ids
 
 PROMPTS = random_prompts(5, 33, 17, 20)
@@ -38,6 +39,13 @@ def test_generate_equals_stock_under_preemption(device, shape, preemption, setti
 def test_other_kinds_of_model(device, kind):
     stock, paged = model_pair(kind, block_size=4)
     assert_matches_stock(stock.to(device), paged.to(device), PROMPTS[::2], max_new_tokens=3, num_beams=2)
+    assert paged.engine.stats().backend == "cuda"
+
+
+def test_each_row_gets_its_own_adapter(device):
+    stock, paged = (model.to(device) for model in lora.pair())
+    lora.assert_rows_match(stock, paged)
+    assert_matches_stock(stock, paged, PROMPTS[::2], max_new_tokens=3)
     assert paged.engine.stats().backend == "cuda"
 
 

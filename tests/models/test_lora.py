@@ -10,6 +10,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 
 import hf_paged
 from hf_paged import PagedConfig, Request
@@ -25,6 +26,7 @@ from tests.tiny import (
     token_ids,
     until_eos,
 )
+from tests.word_tokenizer import word_tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -57,7 +59,7 @@ def pair(base=None, config=None, **settings):
 
 
 def assert_rows_match(stock, paged, names=NAMES, **settings):
-    inputs, settings = left_padded(PROMPTS), SHORT | settings
+    inputs, settings = left_padded(PROMPTS, paged.device), SHORT | settings
     rows = served(paged, **inputs, **settings, adapter_names=names)[:, inputs["input_ids"].shape[1] :].tolist()
     expected = []
     for prompt, name in zip(PROMPTS, names[:: len(names) // len(PROMPTS)], strict=True):
@@ -321,6 +323,14 @@ def test_adapters_from_transformers_own_load_adapter(tmp_path):
     inputs = left_padded(PROMPTS) | SHORT | {"adapter_names": NAMES, "output_attentions": True}
     with pytest.warns(UserWarning, match="falls back"):
         assert torch.equal(paged.generate(**inputs), stock.generate(**inputs))
+
+
+def test_a_pipeline_keeps_the_adapter_until_its_batch_runs():
+    (stock, paged), tokenizer, texts = pair(), word_tokenizer(), ["Hello world", "w30 w31 w32"]
+    settings = SHORT | {"do_sample": False, "adapter_names": ["b"]}
+    expected = transformers.pipeline("text-generation", stock, tokenizer=tokenizer)(texts, **settings)
+    assert hf_paged.pipeline("text-generation", paged, tokenizer=tokenizer)(texts, **settings) == expected
+    assert (paged.engine.stats().steps, paged.engine.stats().fallbacks) == (5, 0)
 
 
 def test_samples_of_one_prompt_with_different_adapters_fall_back():
