@@ -66,6 +66,16 @@ def test_each_row_gets_its_own_adapter(ops, family, adapter_dtype, monkeypatch):
                 assert_close(output, exact if rows is None else exact[rows], dtype)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_float32_adapters_on_a_narrow_base_are_as_accurate_as_torch(ops, dtype):
+    shapes = FAMILIES["ragged"]
+    layers = adapted_layers(shapes, dtype, torch.float32)
+    merged_stack = ReferenceOps().layer_stack(in_float32(map_linears(partial(merged, None), layers)))
+    exact = Model(merged_stack, shapes, dtype, torch.float32).run()
+    ours, stock = (Model(backend.layer_stack(layers), shapes, dtype).run() for backend in (ops, ReferenceOps()))
+    assert (ours - exact).norm() <= (stock - exact).norm()
+
+
 @every_dtype
 def test_a_row_does_not_depend_on_the_other_adapters_or_the_threads(ops, set_threads, dtype):
     shapes = [Shape(mlp_width=668)] * 2  # Wide enough to be read in stripes.
