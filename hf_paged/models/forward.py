@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -40,6 +39,7 @@ class PackedForward:
         self._caller, self._spec, self._ops = caller, spec, ops
         self._watched, self._uses_kernels, self._has_fused = watched, uses_kernels, bool(fused)
         self._attentions = {caller.modules[call.module_name] for call in spec.calls}
+        self._has_rope_hook = has_global_hooks() or any(map(is_rotary, watched))
         self._head = caller.model.get_output_embeddings()
         self._stand_ins: dict[Any, Any] = {
             module: AdaptedLinear(module, linear, ops, uses_kernels, is_head=module is self._head)
@@ -111,7 +111,7 @@ class PackedForward:
         elif self._uses_kernels and module not in self._watched and (kernel := self._kernel_for(module)):
             self._stand_ins[module] = kernel
             return
-        elif self._uses_kernels and module in self._attentions and not has_global_hooks():
+        elif self._uses_kernels and module in self._attentions and not self._has_rope_hook:
             with suppress(LookupError):
                 self._stand_ins[module] = RotaryAttention(module)
         for child in module._modules.values():
@@ -136,7 +136,7 @@ class PackedForward:
             if not module._modules:
                 linear = as_linear(module)
                 # The head's result stays in float32, so that near ties are not rounded into ties.
-                multiply = partial(ops.logits, head=linear) if module is self._head else ops.bind_linear(linear)
+                multiply = ops.bind_logits(linear) if module is self._head else ops.bind_linear(linear)
                 return Kernel(module, _joined(multiply, module), linear.weight.dtype)
             mlp = describe_mlp(module, self._caller.lora)
             if any(linear and linear.adapters for linear in (mlp.gate, mlp.up, mlp.down)):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
+from hf_paged.decoding.beam_search import BeamSearch
 from hf_paged.decoding.strategy import Prompt
 from hf_paged.distributed.shard import shard_of
 from hf_paged.engine.engine import Engine
@@ -16,7 +17,7 @@ from hf_paged.models.attention import CACHE_ARGUMENTS
 from hf_paged.models.errors import Unsupported
 from hf_paged.patching.adapter_names import names_by_prompt
 from hf_paged.patching.batch_view import BatchView
-from hf_paged.patching.hidden_states import padded_hidden_states
+from hf_paged.patching.hidden_states import padded_hidden_states, with_earlier_tokens
 from hf_paged.patching.request_builder import RequestBuilder
 from hf_paged.patching.stock_cache import StockCache
 
@@ -62,6 +63,7 @@ class PaddedCall:
         self._keeps_hidden_states = config.return_dict_in_generate and config.output_hidden_states
         if self._keeps_hidden_states and shard_of(engine.model):
             raise Unsupported("only rank 0 would get output_hidden_states; leave it out")
+        self._check_recomputing()
         if self.is_lockstep:
             views = [BatchView(prompts, prompt_ids)]
         else:
@@ -107,6 +109,19 @@ class PaddedCall:
                 self._engine.wait(lambda: request.is_done, [request])
             raise
 
+    def _check_recomputing(self) -> None:
+        """Stock computes earlier tokens again with `use_cache=False`, and when Phi-3 restarts. That can show."""
+        config, model = self._builder.config, self._builder.snapshot.model
+        lengths, scaling = self._mask.sum(1).tolist(), model.rope_scaling
+        more = self._builder.max_new_tokens - 1
+        changes_rope = scaling and any(scaling.regime(length) != scaling.regime(length + more) for length in lengths)
+        if changes_rope and not (config.use_cache or model.restart_length):
+            raise Unsupported("with use_cache=False this model's RoPE changes for earlier tokens too; set it to True")
+        if self._keeps_hidden_states and changes_rope and model.restart_length:
+            raise Unsupported(f"this model's hidden states start over at {model.restart_length} tokens; ask for fewer")
+        if self._keeps_hidden_states and not config.use_cache and config.num_beams > 1:
+            raise Unsupported("with use_cache=False each beam repeats its earlier hidden states; set it to True")
+
     def _stock_cache(self, cache: Any) -> StockCache | None:
         """None if nobody will see the cache."""
         builder, is_callers = self._builder, getattr(cache, "_is_user_defined", False)
@@ -149,6 +164,8 @@ class PaddedCall:
         cache = self._cache and self._cache.filled(
             self._engine, self._requests, self._fed(new_tokens), self._embeddings
         )
+        if is_beams and cache is not None:
+            cache.reorder_cache(self._last_parents())
         if not config.return_dict_in_generate:
             return sequences
         fields = {
@@ -159,7 +176,8 @@ class PaddedCall:
         }
         if self._keeps_hidden_states:
             uncached = self._mask[:, self._cache.past_len if self._cache else 0 :]
-            fields["hidden_states"] = padded_hidden_states(self._requests, uncached, self._repeats)
+            steps = padded_hidden_states(self._requests, uncached, self._repeats)
+            fields["hidden_states"] = steps if config.use_cache else with_earlier_tokens(steps)
         if not is_beams:
             return GenerateDecoderOnlyOutput(**fields)
         totals = sequences.new_tensor([row.score for row in rows], dtype=torch.float32)
@@ -177,6 +195,13 @@ class PaddedCall:
             new_tokens = self._table([[*tokens, fill] for tokens in beams], fill)
         prompts = self._input_ids if self._embeddings is None else self._input_ids.new_zeros(self._mask.shape)
         return torch.cat((prompts, new_tokens[:, :-1]), dim=1)
+
+    def _last_parents(self) -> Tensor:
+        parents: list[int] = []
+        for request in self._requests:
+            assert isinstance(request.strategy, BeamSearch)
+            parents += (request.strategy.last_parents() + len(parents)).tolist()
+        return self._input_ids.new_tensor(parents, dtype=torch.int64)
 
     def _table(self, rows: list[list[int]], fill: int) -> Tensor:
         width = max(map(len, rows))
@@ -213,7 +238,8 @@ def _checked_mask(input_ids: Tensor, arguments: dict[str, Any], repeats: int) ->
     """Which of the inputs' places hold tokens, on the host."""
     embeddings, mask, positions = (arguments.get(name) for name in ("inputs_embeds", "attention_mask", "position_ids"))
     shape = (input_ids if embeddings is None else embeddings).shape[:2]
-    if mask is not None and mask.shape != shape:
+    # Stock drops a mask that hides nothing, and then only the positions show how wide it was.
+    if (mask is not None and mask.shape != shape) or (positions is not None and positions.shape[-1] > shape[1]):
         raise Unsupported("attention_mask does not have the shape of the inputs; pass all tokens, cached ones too")
     mask = torch.ones(shape, dtype=torch.bool, device="cpu") if mask is None else mask.cpu() != 0
     if empty := (~mask.any(dim=1)).nonzero().flatten().tolist():

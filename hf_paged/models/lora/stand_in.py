@@ -1,7 +1,6 @@
 """A LoRA layer inside a model's own code: our kernels, and each row's own adapter."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -34,7 +33,7 @@ class AdaptedLinear(StandIn):
 
     @lazy_property
     def _plain_product(self) -> Callable[[Tensor], Tensor]:
-        return partial(self._ops.logits, head=self._linear) if self._is_head else self._ops.bind_linear(self._linear)
+        return (self._ops.bind_logits if self._is_head else self._ops.bind_linear)(self._linear)
 
     def _multiply(self, hidden: Tensor, factor: Linear) -> Tensor:
         if id(factor) not in self._bound:

@@ -50,9 +50,7 @@ class CpuLayerStack:
     ) -> Tensor:  # fmt: skip
         adapters = adapters or AdapterBatch()
         chosen = list(map(self._native_adapter, adapters.names))
-        caches = [blocks.layers[layer] for layer in self._cache_layers]
-        key_dims = [blocks.key_dims[layer] for layer in self._cache_layers]
-        layouts = list(map(step.checked_cache, caches, key_dims))
+        layouts = [step.checked_cache(blocks, layer) for layer in self._cache_layers]
         if not self._fits(layouts) or len(hidden) > self._max_rows or _UNREADABLE in chosen:
             return self._op_by_op(hidden, blocks, batch, ropes, rows, adapters)
         indices = step.checked_batch(self._native, batch, layouts[0].block_size)
@@ -67,9 +65,9 @@ class CpuLayerStack:
         # Most layers share their rope. The checked one may be a copy, which must live until the stack has run.
         checked: dict[tuple[int, int], tuple[Rope | None, structs.Struct]] = {}
         described = []
-        for rope, cache, key_dim in zip(ropes, caches, key_dims, strict=True):
-            if (id(rope), key_dim) not in checked:
-                dense = rope and step.checked_rope(rope, cache, key_dim, batch)
+        for rope, layer in zip(ropes, self._cache_layers, strict=True):
+            if (id(rope), key_dim := blocks.key_dims[layer]) not in checked:
+                dense = rope and step.checked_rope(rope, blocks.layers[layer], key_dim, batch)
                 checked[id(rope), key_dim] = dense, structs.rope(dense)
             described.append(checked[id(rope), key_dim][1])
         output = hidden.new_empty(len(hidden if rows is None else rows), self._width)
