@@ -38,7 +38,7 @@ class FusedTrunk:
             hidden = stand_ins.get(self._embedding, self._embedding).forward(inputs.token_ids)
             rope = self._rope_at(inputs.positions)
             ropes = [rope if uses_rope else None for uses_rope in self._uses_rope]
-            hidden = self._stack(hidden, step.cache, inputs.batch, ropes, step.wanted_rows)[None]
+            hidden = self._stack(hidden, step.cache, inputs.batch, ropes, step.wanted_rows, step.adapters)[None]
             return stand_ins.get(self._head, self._head)(stand_ins.get(self._norm, self._norm)(hidden))
         finally:
             current_step.reset(token)
