@@ -22,6 +22,7 @@ from hf_paged.decoding.choice import TokenQuery, choose
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.ops.reference import ReferenceOps
 
+CONFIG = hf_paged.PagedConfig(speculation="off")  # A random model repeats itself, and would skip most steps.
 PROMPT = list(range(10, 18))
 
 
@@ -84,7 +85,7 @@ def wide_beams(repeats: int) -> None:
 
 
 def long_outputs(repeats: int) -> None:
-    generate = partial(hf_paged.patch(tiny_model(1000)).generate, torch.tensor([PROMPT]))
+    generate = partial(hf_paged.patch(tiny_model(1000), CONFIG).generate, torch.tensor([PROMPT]))
     cases: dict[str, dict[str, Any]] = {
         "plain greedy": {},
         "repetition penalty": {"repetition_penalty": 1.3},
@@ -97,7 +98,7 @@ def long_outputs(repeats: int) -> None:
 
 
 def many_stop_strings(repeats: int) -> None:
-    engine, tokenizer = hf_paged.patch(tiny_model(49_000)).engine, byte_level_tokenizer(49_000)
+    engine, tokenizer = hf_paged.patch(tiny_model(49_000), CONFIG).engine, byte_level_tokenizer(49_000)
 
     def run(numbers: Any) -> None:
         request = partial(hf_paged.Request, PROMPT, tokenizer=tokenizer, max_new_tokens=16)

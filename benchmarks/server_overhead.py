@@ -50,8 +50,9 @@ def main() -> None:
     given = parser.parse_args()
 
     tokenizer, shares = load_tokenizer(given.model), []
-    model = load_model(given.model, given.dtype, PagedConfig(frozen_weights=True, max_sequences=given.clients))
-    flags = ["--model-id", given.model, "--dtype", given.dtype, "--hostname", HOST]
+    config = PagedConfig(frozen_weights=True, max_sequences=given.clients, speculation="off")
+    model = load_model(given.model, given.dtype, config)
+    flags = ["--model-id", given.model, "--dtype", given.dtype, "--hostname", HOST, "--speculation", "off"]
     with local_server([sys.executable, "-m", "hf_paged", "serve", *flags]) as url:
         warm_up = poisson_arrivals(given.clients, inf, 8, 4, seed=0)
         offline_rate(model, tokenizer, warm_up)

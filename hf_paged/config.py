@@ -22,6 +22,7 @@ class PagedConfig:
     prefix_caching: bool = True
     frozen_weights: bool = False
     backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
+    speculation: Literal["auto", "off"] = "auto"
 
     def __post_init__(self) -> None:
         if type(self.block_size) is not int or self.block_size not in [2**power for power in range(9)]:
@@ -33,6 +34,7 @@ class PagedConfig:
         for name, choices in (
             ("preemption", ("auto", "swap", "recompute")),
             ("backend", ("auto", "cpu", "cuda", "reference")),
+            ("speculation", ("auto", "off")),
             ("prefix_caching", (True, False)),
             ("frozen_weights", (True, False)),
         ):

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from hf_paged.cli.loading import DTYPES
 from hf_paged.cli.parsing import UserError
@@ -31,7 +31,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return group
 
 
-def paged_config(arguments: argparse.Namespace, frozen_weights: bool) -> "PagedConfig":
+def paged_config(arguments: argparse.Namespace, frozen_weights: bool, speculation: Literal["auto", "off"]) -> "PagedConfig":
     from hf_paged.config import PagedConfig
 
     try:
@@ -39,6 +39,7 @@ def paged_config(arguments: argparse.Namespace, frozen_weights: bool) -> "PagedC
             cache_memory=arguments.cache_memory,
             max_sequences=arguments.max_sequences or PagedConfig.max_sequences,
             frozen_weights=frozen_weights,
+            speculation=speculation,
         )
     except ValueError as error:
         raise UserError(in_flag_terms(error)) from error

@@ -72,6 +72,7 @@ class LaunchPlan:
                 max_batch_tokens=flags.get("max_batch_prefill_tokens"),
                 max_sequences=flags.get("max_batch_size", PagedConfig.max_sequences),
                 prefix_caching=flags.get("prefix_caching", True),
+                speculation=flags.get("speculation", "off" if flags.get("speculate") == 0 else "auto"),
                 **size,
             )
         except ValueError as error:

@@ -44,6 +44,12 @@ def _dtype(text: str) -> str:
     return text
 
 
+def _speculation(text: str) -> str:
+    if text not in ("auto", "off"):
+        raise ValueError("it must be auto or off")
+    return text
+
+
 def _address(text: str) -> str:
     try:
         return LOOPBACK if text == "localhost" else str(ip_address(text))
@@ -77,7 +83,8 @@ _HONOURED = (
     Flag("tokenizer-config-path", str, "a tokenizer_config.json to take the chat template from"),
     Flag("num-shard", _positive, "processes to split the model over (1)"),
     Flag("sharded", _boolean, "true: without --num-shard, one shard for each GPU"),
-    Flag("speculate", _count, "tokens to guess at each step from earlier in the text (0)"),
+    Flag("speculation", _speculation, "auto: guess tokens ahead while few sequences run; or off (auto)"),
+    Flag("speculate", _count, "always guess this many tokens from earlier in the text; 0 means --speculation off"),
     Flag("hostname", _address, f"the IP address to listen on ({LOOPBACK})"),
     Flag("port", _integer(0, 65535), f"the port to listen on; 0 takes a free one ({DEFAULT_PORT})", "-p"),
     Flag("api-key", str, "the bearer key that every POST must carry"),

@@ -12,6 +12,7 @@ from hf_paged.decoding.strategy import Continuation
 from hf_paged.engine.extras import live_rows
 from hf_paged.engine.request_state import RequestState, TooLarge
 from hf_paged.engine.snapshot import ModelSnapshot
+from hf_paged.engine.speculation import Speculator
 from hf_paged.runner.sizing import grown_size, is_out_of_memory, shrunk_limits
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
 from hf_paged.scheduling.scheduler import Scheduler
@@ -36,6 +37,7 @@ class EngineCore:
         self.max_blocks = 0  # What all requests together could come to hold.
         self.has_shrunk = False
         self._needs_inference_mode = False
+        self._speculator = Speculator()
         # Set during every change, so that one which is cut short leaves it set. That includes the last pool's release.
         self._is_torn = bool(self.runner.cache.nbytes)
         self._recording: RequestState | None = None
@@ -47,6 +49,7 @@ class EngineCore:
         output = self.scheduler.schedule()
         try:
             with torch.inference_mode(self._needs_inference_mode), self.snapshot.model.modes():
+                self._speculator.add_drafts(self.scheduler, output)
                 logits, choosing = self._run(output)
                 while choosing:  # Again for each request whose guess at this token was right.
                     picks = self._choose(logits, choosing)
@@ -65,6 +68,7 @@ class EngineCore:
         self.requests[request] = None
         self.max_blocks += request.max_blocks
         self.scheduler.add(request)
+        self._speculator.add(request)
         self._is_torn = False
 
     def remove(self, request: RequestState) -> None:
@@ -84,19 +88,26 @@ class EngineCore:
                     request.finish()
             self.requests = {request: None for request in self.requests if not request.is_done}
             self.max_blocks = sum(request.max_blocks for request in self.requests)
-            self.runner.cache.release()
+            self.release()
             self.scheduler = Scheduler(self.scheduler.limits, self.scheduler.counters)
             for request in self.requests:
                 request.forget_blocks()
                 if request.status is Status.RUNNING:
                     request.status = Status.PREEMPTED
                 self.scheduler.add(request)
+                self._speculator.add(request)
             self._is_torn = False
+
+    def release(self) -> None:
+        """Give the memory of all blocks back."""
+        self.runner.cache.release()
+        self._speculator.clear()
 
     def rest(self) -> None:
         """Let go of the model, and of what was swapped out, while there is nothing to do."""
         self.snapshot, self._needs_inference_mode = None, False
         self.runner.cache.drop_all_swapped()
+        self._speculator.clear()
 
     def _run(self, output: SchedulerOutput[RequestState]) -> tuple[Tensor, Choosing]:
         assert self.snapshot
@@ -170,22 +181,14 @@ class EngineCore:
     def _continue(self, request: RequestState, continuations: list[Continuation]) -> bool:
         """Returns whether the new token is the one that was guessed."""
         self.scheduler.branch(request, continuations)
-        model, sequence = request.snapshot.model, request.sequences[0]
-        was_guessed = bool(request.draft) and request.draft.pop(0) == sequence.tokens[-1]
+        model = request.snapshot.model
         if model.restart_length and (
             crossing := [x for x in request.sequences if len(x.tokens) == model.restart_length]
         ):
             self.scheduler.restart(request)
-            request.draft, was_guessed = [], False
             for sequence in crossing:
                 request.begin_prefill(sequence)
-        elif was_guessed:
-            sequence.num_computed += 1
-        elif request.lookup:
-            room = request.strategy.params.max_new_tokens - request.strategy.num_steps - 1
-            if model.max_positions:
-                room = min(room, model.max_positions - len(sequence.tokens))
-            request.draft = request.lookup.draft(sequence.tokens, room)
+        was_guessed = bool(request.draft) and self.scheduler.verify_guess(request)
         request.report_step()
         return was_guessed
 

@@ -212,7 +212,7 @@ class CoreClient:
     def _drop_core(self) -> None:
         core, self.core = self.core, None
         if core:
-            core.runner.cache.release()
+            core.release()
 
     def _unfinished(self) -> list[RequestState]:
         arrived = [request for _, request in list(self._arrivals) if request]

@@ -9,11 +9,13 @@ from functools import partial
 from typing import Any
 
 from hf_paged.config import PagedConfig
+from hf_paged.decoding.ngram_drafter import NGramDrafter
 from hf_paged.engine.core_client import CoreClient
 from hf_paged.engine.outputs import TokenReader, read_result
 from hf_paged.engine.request import BadRequest, Request, Result, Stats, Token
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot
+from hf_paged.engine.speculation import share_samples
 from hf_paged.models.errors import Unsupported
 from hf_paged.runner.kv_cache import PagedKVCache
 
@@ -88,6 +90,8 @@ class Engine:
     def stream(self, request: Request) -> Generator[Token, None, None]:
         """Check the request now, and run it once iteration starts. Closing the iterator aborts it."""
         (state,) = self.prepare([request])
+        if isinstance(state.drafter, NGramDrafter) and not self.config.frozen_weights:
+            state.drafter = None  # The reader may change the weights after any token.
 
         def tokens() -> Generator[Token, None, None]:
             reader = TokenReader(state, request)
@@ -170,6 +174,8 @@ class Engine:
     @contextmanager
     def submitted(self, states: list[RequestState], in_background: bool = False) -> Iterator[None]:
         """Submit the requests, and abort those that are unfinished when the block ends."""
+        if len(states) > 1:
+            share_samples(states)
         try:
             self._client.submit(states, in_background)
             yield

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from os import urandom
 
+from hf_paged.decoding.ngram_drafter import NGramDrafter
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.strategy import DecodingStrategy
 from hf_paged.engine.extras import FinalKeys, HiddenStates
@@ -12,6 +13,7 @@ from hf_paged.runner.kv_cache import KeysAndValues
 from hf_paged.scheduling.output import blocks_in_window, blocks_needed
 from hf_paged.scheduling.sequence import Sequence, SequenceGroup, Status
 
+Drafter = NGramDrafter | PromptLookup
 _DONE = (Status.FINISHED, Status.ABORTED, Status.FAILED)
 
 
@@ -26,7 +28,7 @@ class RequestState(SequenceGroup):
         self,
         snapshot: ModelSnapshot,
         strategy: DecodingStrategy,
-        lookup: PromptLookup | None = None,
+        drafter: Drafter | None = None,
         must_fit: bool = False,
     ) -> None:
         prompts, limits, params = strategy.prompts, snapshot.limits, strategy.params
@@ -53,7 +55,7 @@ class RequestState(SequenceGroup):
         self.max_blocks = self.blocks_for(max(num_certain, min(max_new_tokens, model.context_length or 1 << 15)))
         for sequence in sequences:
             self.begin_prefill(sequence)
-        self.lookup = None if limits.has_states else lookup  # A wrong guess could not be taken out of a state.
+        self.drafter = None if limits.has_states else drafter  # A wrong guess could not be taken out of a state.
         self.hidden_states: HiddenStates | None = None
         self.final_keys: FinalKeys | None = None
         self.has_embeddings = any(prompt.embeddings is not None for prompt in prompts)
@@ -74,9 +76,16 @@ class RequestState(SequenceGroup):
         whole = sum(blocks_needed(len(prompt), num_new_tokens, rows, size) for prompt in strategy.prompts)
         return min(whole, self.width * blocks_in_window(limits.window, size)) if limits.window else whole
 
+    def room_for_draft(self) -> int:
+        """How many tokens of a lone sequence could follow the one that the next step chooses."""
+        room = self.strategy.params.max_new_tokens - self.strategy.num_steps - 1
+        if max_positions := self.snapshot.model.max_positions:
+            return min(room, max_positions - len(self.sequences[0].tokens))
+        return room
+
     def keep_hidden_states(self) -> None:
         admit_unfused(self.snapshot.model, self.snapshot.limits.block_size)
-        self.hidden_states, self.lookup = HiddenStates(), None
+        self.hidden_states, self.drafter = HiddenStates(), None
         for sequence in self.sequences:  # Tokens that were found in the cache would have none.
             sequence.extend_namespace(urandom(16))
 
@@ -109,7 +118,7 @@ class RequestState(SequenceGroup):
         if not self.is_done:
             if error is None:
                 self.num_steps = self.strategy.num_steps
-            self.error = error
+            self.error, self.drafter = error, None
             self.status = status if error is None else Status.FAILED
         if self.on_progress:
             self.on_progress()

@@ -6,6 +6,7 @@ from os import urandom
 from typing import Any
 
 from hf_paged.config import PagedConfig
+from hf_paged.lazy import lazy_property
 from hf_paged.models.paged_model import Findings, PagedModel
 from hf_paged.models.spec import CacheLayout
 from hf_paged.ops.interface import Ops
@@ -13,6 +14,7 @@ from hf_paged.ops.selection import select_ops
 from hf_paged.runner.admission import admit
 from hf_paged.runner.runner import Runner
 from hf_paged.runner.sizing import plan_limits
+from hf_paged.runner.spare_rows import RowCosts, row_costs
 from hf_paged.scheduling.output import Limits
 
 
@@ -25,6 +27,11 @@ class ModelSnapshot:
     limits: Limits
     fingerprint: bytes
     namespace: bytes  # Sequences share cached blocks only within a namespace.
+    speculates: bool  # Whether requests may be guessed ahead without asking.
+
+    @lazy_property
+    def row_costs(self) -> RowCosts:
+        return row_costs(self.model)
 
     def is_current(self) -> bool:
         return self.model.fingerprint() == self.fingerprint
@@ -55,7 +62,7 @@ class Snapshots:
             self.num_blocks = limits.num_blocks
             fingerprint = model.fingerprint()
             namespace = fingerprint if config.frozen_weights else urandom(16)
-            return ModelSnapshot(model, runner, limits, fingerprint, namespace)
+            return ModelSnapshot(model, runner, limits, fingerprint, namespace, config.speculation == "auto")
 
     def new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
         return Runner(layout, ops)

@@ -42,6 +42,14 @@ def is_stock(module: nn.Module) -> bool:
     return _is_stock_forward(cls.forward) and (cls.__call__ is nn.Module.__call__ or _is_stock_forward(cls.__call__))
 
 
+def is_library_code(module: nn.Module) -> bool:
+    """Whether it is stock, one of PEFT's layers or one of our shards. None of those remembers what it was given."""
+    if is_stock(module):
+        return True
+    home = getattr(stock_class(module).forward, "__globals__", {}).get("__name__", "")
+    return home.partition(".")[0] in ("peft", "hf_paged") and "forward" not in vars(module)
+
+
 def hook_ids(module: nn.Module) -> list[int]:
     if not (module._forward_hooks or module._forward_pre_hooks):
         return []

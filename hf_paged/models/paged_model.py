@@ -15,7 +15,7 @@ from hf_paged.models.fingerprint import Fingerprint
 from hf_paged.models.forward import PackedForward
 from hf_paged.models.fused.describe import describe_layer, uses_rope
 from hf_paged.models.fused.stack import FusedLayer
-from hf_paged.models.inspection import has_global_hooks, hook_ids
+from hf_paged.models.inspection import has_global_hooks, hook_ids, is_library_code
 from hf_paged.models.obstacles import check_for_obstacles
 from hf_paged.models.rope import combined, is_rotary, length_scaling, restarts_past_threshold
 from hf_paged.models.spec import CacheLayout, ModelSpec
@@ -150,6 +150,11 @@ class PagedModel:
             if kind in self.autocast or torch.is_autocast_enabled(kind):
                 stack.enter_context(torch.autocast(kind, self.autocast.get(kind), enabled=kind in self.autocast))
         return stack
+
+    @lazy_property
+    def runs_callers_code(self) -> bool:
+        """Whether a hook or someone's own `forward` would see the tokens of a step."""
+        return any(hook_ids(module) or not is_library_code(module) for module in self._modules)
 
     @lazy_property
     def unfused_forward(self) -> PackedForward:

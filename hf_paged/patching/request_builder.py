@@ -10,11 +10,12 @@ import transformers
 from packaging.version import Version
 
 from hf_paged.decoding.beam_search import BeamParams, BeamSearch
+from hf_paged.decoding.ngram_drafter import NGramDrafter
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.sampler import Sampler
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.engine.request import Details
-from hf_paged.engine.request_state import RequestState
+from hf_paged.engine.request_state import Drafter, RequestState
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.models.errors import Unsupported
 from hf_paged.patching.batch_view import BatchView
@@ -110,14 +111,21 @@ class RequestBuilder:
                 config.num_beams, num_candidates, config.length_penalty, config.early_stopping, _SORTS_BEAM_DRAWS
             )
             return RequestState(self.snapshot, BeamSearch(view.prompts, params, rules), must_fit=self.details.must_fit)
-        sampler, lookup = Sampler(view.prompts, params, on_step), None
+        sampler = Sampler(view.prompts, params, on_step)
+        return RequestState(self.snapshot, sampler, self._drafter(sampler), self.details.must_fit)
+
+    def _drafter(self, sampler: Sampler) -> Drafter | None:
+        config, prompts = self.config, sampler.prompts
+        is_one_text = len(prompts) == 1 and prompts[0].embeddings is None
         if config.prompt_lookup_num_tokens is not None:
             lookup = PromptLookup(config.prompt_lookup_num_tokens, config.max_matching_ngram_size or 2)
             if not all(type(size) is int and size > 0 for size in (lookup.num_tokens, lookup.max_ngram_size)):
                 raise ValueError("prompt_lookup_num_tokens and max_matching_ngram_size must be positive integers")
-            if len(sampler.sources) > 1 or view.prompts[0].embeddings is not None:
+            if len(sampler.sources) > 1 or not is_one_text:
                 raise Unsupported("prompt lookup takes one sequence of token ids at a time")
-        return RequestState(self.snapshot, sampler, lookup, self.details.must_fit)
+            return lookup
+        could_tell = sampler.on_step or self.processing.has_callers_code or self.stopping.has_custom
+        return NGramDrafter(sampler.outputs) if self.snapshot.speculates and is_one_text and not could_tell else None
 
 
 def _check_listed_tokens(config: Any, vocab_size: int) -> None:

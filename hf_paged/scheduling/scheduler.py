@@ -35,6 +35,7 @@ class Scheduler(Generic[Group]):
         self.running.pop(group, None)
         self.waiting.pop(group, None)
         self._drop_swap(group)
+        group.draft = []
         for sequence in group.sequences:
             self._free(sequence)
 
@@ -74,6 +75,37 @@ class Scheduler(Generic[Group]):
         self.counters.peak_blocks_used = max(self.counters.peak_blocks_used, self.pool.num_used)
         output.num_states = self._states.num_touched
         return output
+
+    def add_draft(self, output: SchedulerOutput[Group], index: int, draft: list[int]) -> None:
+        """Extend a lone sequence's chunk, in the step just scheduled, by as much of the draft as is spare."""
+        chunk, limits = output.chunks[index], self.limits
+        blocks, num_free = chunk.sequence.blocks, self.pool.num_free
+        if limits.window:
+            num_held = len(blocks) - chunk.sequence.num_freed
+            num_free = max(0, min(num_free, blocks_in_window(limits.window, limits.block_size) - num_held))
+        room = min((len(blocks) + num_free) * limits.block_size - chunk.end, limits.max_batch_tokens - output.num_tokens)
+        chunk.group.draft = draft = draft[: max(0, room)]
+        while len(blocks) * limits.block_size < chunk.end + len(draft):
+            blocks.append(self.pool.allocate())
+        output.chunks[index] = chunk._replace(draft=draft, num_logits=1 + len(draft))
+        output.num_tokens += len(draft)
+        self.counters.peak_blocks_used = max(self.counters.peak_blocks_used, self.pool.num_used)
+
+    def verify_guess(self, group: Group) -> bool:
+        """Whether the newest token is the draft's next, and so is computed already. If not, the draft is dropped."""
+        (sequence,), block_size = group.sequences, self.limits.block_size
+        if group.draft[0] != sequence.tokens[-1]:
+            num_blocks = -(-sequence.num_computed // block_size)
+            self.pool.release(sequence.blocks[num_blocks:])  # Before the next step, so that they preempt nobody.
+            del sequence.blocks[num_blocks:]
+            group.draft = []
+            return False
+        group.draft = group.draft[1:]
+        sequence.num_computed += 1
+        num_full, rest = divmod(sequence.num_computed, block_size)
+        if not rest:  # Only now may others find the block.
+            self._publish(sequence, num_full - 1, num_full)
+        return True
 
     def _fork(self, parent: Sequence, dropped: Sequence | None) -> Sequence:
         child = parent.fork(self.pool, dropped)
@@ -160,10 +192,8 @@ class Scheduler(Generic[Group]):
             owed += len(sequence.tokens) - sequence.num_computed
             has_blocks &= len(sequence.tokens) <= len(sequence.blocks) * block_size
         if owed <= budget and has_blocks:
-            if group.draft:
-                self._fit_draft(group, budget - owed)
             for sequence in sequences:
-                self._schedule_chunk(group, sequence, len(sequence.tokens), group.draft, 1 + len(group.draft), output)
+                self._schedule_chunk(group, sequence, len(sequence.tokens), 1, output)
             output.choosing.append(group)
             return True
         # Hold back every sequence's last token, since all must get their logits in one step. Going in order fills a
@@ -172,23 +202,17 @@ class Scheduler(Generic[Group]):
             end = min(len(sequence.tokens) - 1, sequence.num_computed + budget, len(sequence.blocks) * block_size)
             if end > sequence.num_computed:
                 budget -= end - sequence.num_computed
-                self._schedule_chunk(group, sequence, end, _NO_DRAFT, 0, output)
+                self._schedule_chunk(group, sequence, end, 0, output)
         return False
 
     def _schedule_chunk(
-        self,
-        group: Group,
-        sequence: Sequence,
-        end: int,
-        draft: list[int],
-        num_logits: int,
-        output: SchedulerOutput[Group],
+        self, group: Group, sequence: Sequence, end: int, num_logits: int, output: SchedulerOutput[Group]
     ) -> None:
         start, block_size = sequence.num_computed, self.limits.block_size
         if group.scores_prompt:
             num_logits = end - start
-        output.chunks.append(Chunk(group, sequence, start, end, draft, num_logits))
-        output.num_tokens += end - start + len(draft)
+        output.chunks.append(Chunk(group, sequence, start, end, _NO_DRAFT, num_logits))
+        output.num_tokens += end - start
         sequence.num_computed = end
         if start // block_size != end // block_size:
             self._publish(sequence, start // block_size, end // block_size)
@@ -198,14 +222,6 @@ class Scheduler(Generic[Group]):
         if self.limits.prefix_caching:
             for index in range(first_block, end_block):
                 self.pool.publish(sequence.blocks[index], sequence.block_key(index, self.limits.block_size))
-
-    def _fit_draft(self, group: Group, spare_tokens: int) -> None:
-        """A guess takes only what is spare: it never preempts, and leaves a token and a block for everyone."""
-        (sequence,), block_size, others = group.sequences, self.limits.block_size, len(self.running) - 1
-        spare_slots = (len(sequence.blocks) + max(0, self.pool.num_free - others)) * block_size - len(sequence.tokens)
-        del group.draft[max(0, min(spare_tokens - others, spare_slots)) :]
-        while len(sequence.blocks) * block_size < len(sequence.tokens) + len(group.draft):
-            sequence.blocks.append(self.pool.allocate())
 
     def _place(self, group: Group, output: SchedulerOutput[Group]) -> bool:
         """Give a waiting group blocks for all the tokens it has, if they are there."""

@@ -101,12 +101,12 @@ class SequenceGroup:
         self.sequences = sequences
         self.width = width  # The most sequences it will have.
         self.status = Status.WAITING
-        self.draft: list[int] = []  # Guesses at a lone sequence's next tokens, to verify if the step has room.
+        self.draft: list[int] = []  # Guesses at a lone sequence's next tokens, which the running step verifies.
         self.scores_prompt = False  # While set, every token is computed, cached or not, and gets logits.
         self.swapped: Swapped | None = None
 
     def forget_blocks(self) -> None:
         """Drop the block tables without freeing them, because their pool is gone."""
-        self.swapped = None
+        self.swapped, self.draft = None, []
         for sequence in self.sequences:
             sequence.forget_blocks()

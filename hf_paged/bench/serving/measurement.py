@@ -62,6 +62,7 @@ class MeasuredExecutor:
             num_blocks=limits.num_blocks,
             prefix_caching=limits.prefix_caching,
             frozen_weights=True,
+            speculation="off",  # Forced answers repeat themselves, as real ones do not.
         )
         # The engine checks its kernels on first use. Doing that here keeps it out of the timed run.
         patch(model, replace(config, frozen_weights=False)).engine.generate([Request([1], max_new_tokens=1)])

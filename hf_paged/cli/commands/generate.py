@@ -39,8 +39,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="keep the answers in --output, and add the rest")
     existing.add_argument("--overwrite", action="store_true", help="replace --output if it exists")
-    add_model_flags(parser).add_argument(
+    group = add_model_flags(parser)
+    group.add_argument(
         "--num-shard", type=positive_int, default=1, metavar="N", help="split the model over N processes"
+    )
+    group.add_argument(
+        "--speculation",
+        choices=("auto", "off"),
+        default="auto",
+        help="guess tokens ahead while few rows are running; the answers stay the same (default: auto)",
     )
     add_setting_flags(parser)
 
@@ -58,7 +65,8 @@ def run(arguments: argparse.Namespace) -> int:
 
         if not sys.stderr.isatty():
             transformers.logging.disable_progress_bar()
-        return load_model(arguments.model, arguments.dtype, paged_config(arguments, frozen_weights=True), tp_size)
+        config = paged_config(arguments, frozen_weights=True, speculation=arguments.speculation)
+        return load_model(arguments.model, arguments.dtype, config, tp_size)
 
     return run_sharded(arguments.num_shard, load, lambda model: (work or _Work(arguments, flags)).answer(model))
 

@@ -47,7 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     from hf_paged.bench.throughput import compare, ragged_tasks
     from hf_paged.cli.machine import describe_device, versions
 
-    config = paged_config(arguments, frozen_weights=False)
+    # Answers of a forced length to random prompts repeat themselves, which would flatter speculation.
+    config = paged_config(arguments, frozen_weights=False, speculation="off")
     model = (
         _random_model(arguments) if arguments.random_weights else load_model(arguments.model, arguments.dtype, config)
     )

@@ -1,0 +1,85 @@
+"""Adding guesses to a step. The step keeps one only if it is the token that it would have chosen anyway."""
+
+from collections.abc import Iterable
+from itertools import takewhile
+
+from hf_paged.decoding.ngram_drafter import MAX_SAMPLES, NGramDrafter
+from hf_paged.decoding.prompt_lookup import PromptLookup
+from hf_paged.decoding.strategy import OutputRow
+from hf_paged.engine.request_state import RequestState
+from hf_paged.models.inspection import has_global_hooks
+from hf_paged.runner.spare_rows import MAX_ROWS
+from hf_paged.scheduling.output import SchedulerOutput
+from hf_paged.scheduling.scheduler import Scheduler
+
+Ready = dict[int, RequestState]  # The requests that could take a draft, by the index of their chunk.
+Drafts = dict[int, list[int]]  # By the same index.
+
+
+class Speculator:
+    """Drafts come after the step has been scheduled, so they get only the tokens and blocks that nobody needs."""
+
+    def __init__(self) -> None:
+        self._is_asked = False  # Whether a request has asked for drafts, and so gets them in a full step too.
+
+    def add(self, request: RequestState) -> None:
+        self._is_asked |= isinstance(request.drafter, PromptLookup)
+
+    def clear(self) -> None:
+        self._is_asked = False
+
+    def add_drafts(self, scheduler: Scheduler[RequestState], output: SchedulerOutput[RequestState]) -> None:
+        if output.num_tokens >= MAX_ROWS and not self._is_asked:
+            return
+        # A request's rows get their tokens together, so a guess at one of several would gain nothing.
+        ready: Ready = {
+            index: request
+            for index, (request, _, _, _, _, num_logits) in enumerate(output.chunks)
+            if request.drafter and num_logits and request.num_steps and len(request.strategy.sources) == 1
+        }
+        for draft in (self._asked_for, _in_spare_rows) if ready else ():
+            for index, guesses in draft(ready, output.num_tokens).items():
+                scheduler.add_draft(output, index, _before_eos(guesses, ready[index]))
+
+    def _asked_for(self, ready: Ready, num_rows: int) -> Drafts:
+        return {
+            index: request.drafter.draft(request.sequences[0].tokens, request.room_for_draft())
+            for index, request in ready.items()
+            if isinstance(request.drafter, PromptLookup)
+        }
+
+
+def share_samples(requests: Iterable[RequestState]) -> None:
+    """Let those of a call's requests that have the same prompt draft from each other's answers."""
+    by_prompt: dict[bytes, list[OutputRow]] = {}
+    for request in requests:
+        if isinstance(request.drafter, NGramDrafter):
+            samples = by_prompt.setdefault(request.sequences[0].tokens.tobytes(), [])
+            samples += request.strategy.outputs[: MAX_SAMPLES - len(samples)]
+            request.drafter.samples = samples
+
+
+def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
+    """The likeliest guesses of all requests, as far as they are worth their rows."""
+    snapshot = next(iter(ready.values())).snapshot
+    costs = snapshot.row_costs
+    # A global hook can come at any time without changing the model's fingerprint.
+    if num_rows >= costs.max_rows or has_global_hooks() or snapshot.model.runs_callers_code:
+        return {}
+    offers = []
+    for index, request in ready.items():
+        if isinstance(request.drafter, NGramDrafter):
+            limit = min(costs.max_rows - num_rows, request.room_for_draft())
+            guesses = request.drafter.draft(request.sequences[0].tokens, limit, costs.per_row)
+            offers += [(chance, index, token_id) for token_id, chance in guesses]
+    # Chances fall along a draft and the sort is stable, so each request gets the start of its own.
+    offers.sort(key=lambda offer: -offer[0])
+    drafts: Drafts = {}
+    for _, index, token_id in offers[: costs.num_worthwhile(num_rows, [chance for chance, _, _ in offers])]:
+        drafts.setdefault(index, []).append(token_id)
+    return drafts
+
+
+def _before_eos(draft: list[int], request: RequestState) -> list[int]:
+    """A right guess at the end would have no next token to compute."""
+    return list(takewhile(lambda token_id: token_id not in request.strategy.params.eos_ids, draft))
