@@ -31,7 +31,9 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     return group
 
 
-def paged_config(arguments: argparse.Namespace, frozen_weights: bool, speculation: Literal["auto", "off"]) -> "PagedConfig":
+def paged_config(
+    arguments: argparse.Namespace, frozen_weights: bool, speculation: Literal["auto", "off"]
+) -> "PagedConfig":
     from hf_paged.config import PagedConfig
 
     try:

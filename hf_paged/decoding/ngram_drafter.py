@@ -10,7 +10,7 @@ MAX_SAMPLES = 16  # How many of a prompt's samples are drafted from.
 # How often a guess was right in a chat model's answers, by the length of its match and then by its votes. Each request
 # starts from these, and moves this share of the way to each of its own outcomes.
 _FIRST_RATES = ((0.15, 0.45, 0.7), (0.4, 0.6, 0.85), (0.55, 0.8, 0.9), (0.75, 0.9, 0.95))
-_LEARNING_RATE = 0.1
+_LEARNING_RATE = 0.05
 # A long prompt may have come from the prefix cache in no time, so indexing it must not hold up any one step.
 _MAX_READS_PER_STEP = 256
 _MAX_TOKENS_PER_STEP = 16  # If more than these are new, they date from steps that had no room for guesses.

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable
+from dataclasses import replace
 from math import inf, isnan
 
 import torch
@@ -45,6 +46,13 @@ class Sampler(DecodingStrategy):
             for query, uniform in zip(queries, numbers, strict=True):
                 query.uniform = uniform
         return queries
+
+    def query_ahead(self, num_ahead: int) -> TokenQuery:
+        """For an assistant: what a lone row will ask that many steps after the next. With the same random number, a
+        like distribution tends to give the same token."""
+        params, row, step = self.params, self._live[0], self.num_steps + num_ahead
+        uniform = 0.0 if params.seed is None else uniforms(params.seed, [self._streams[row]], step)[0]
+        return replace(self._queries[row], normalized=True, uniform=uniform, banned=params.banned_at(step))
 
     def _list_prompts(self) -> None:
         in_prompts = [set(prompt.token_ids) for prompt in self.prompts]

@@ -28,7 +28,6 @@ _SUMMARIES = {
 }
 # For a cause that comes without a remedy: the first of these whose words it holds.
 _CALL_REMEDIES = {
-    "assistant_model": "use prompt_lookup_num_tokens in its place",
     "callback or hook": "make the call after the outer one has returned",
     "prompt lookup": "pass one prompt at a time, or leave out prompt_lookup_num_tokens",
     "": "leave it out if you can do without it",

@@ -156,6 +156,9 @@ class Engine:
             raise RuntimeError("this engine is closed, or its model has been unpatched; patch or load the model again")
         return self._client.renew(earlier) if earlier else self._client.snapshot(self.model)
 
+    def snapshot_of_assistant(self, assistant: Any) -> ModelSnapshot:
+        return self._client.snapshots.of_assistant(assistant).take(assistant)
+
     def prepare(self, requests: list[Request]) -> list[RequestState]:
         try:
             translate = self._translator(self.snapshot())

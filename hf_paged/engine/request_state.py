@@ -9,11 +9,12 @@ from hf_paged.decoding.strategy import DecodingStrategy
 from hf_paged.engine.extras import FinalKeys, HiddenStates
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.runner.admission import admit_unfused
+from hf_paged.runner.assistant import Assistant
 from hf_paged.runner.kv_cache import KeysAndValues
 from hf_paged.scheduling.output import blocks_in_window, blocks_needed
 from hf_paged.scheduling.sequence import Sequence, SequenceGroup, Status
 
-Drafter = NGramDrafter | PromptLookup
+Drafter = NGramDrafter | PromptLookup | Assistant
 _DONE = (Status.FINISHED, Status.ABORTED, Status.FAILED)
 
 

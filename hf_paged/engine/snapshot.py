@@ -4,6 +4,7 @@ import threading
 from dataclasses import dataclass
 from os import urandom
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from hf_paged.config import PagedConfig
 from hf_paged.lazy import lazy_property
@@ -45,6 +46,7 @@ class Snapshots:
         self.runner: Runner | None = None
         self.num_blocks = 0  # The cap that the latest snapshot was given.
         self._findings: dict[Any, Findings] = {}  # By the model's structure.
+        self._of_assistants: WeakKeyDictionary[Any, Snapshots] = WeakKeyDictionary()
         self._lock = threading.RLock()
 
     def take(self, module: Any, in_use: tuple[Runner, Limits] | None = None) -> ModelSnapshot:
@@ -63,6 +65,11 @@ class Snapshots:
             fingerprint = model.fingerprint()
             namespace = fingerprint if config.frozen_weights else urandom(16)
             return ModelSnapshot(model, runner, limits, fingerprint, namespace, config.speculation == "auto")
+
+    def of_assistant(self, module: Any) -> "Snapshots":
+        """Its runner is this engine's alone, even if the assistant has an engine of its own."""
+        with self._lock:
+            return self._of_assistants.setdefault(module, Snapshots(self.config))
 
     def new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
         return Runner(layout, ops)

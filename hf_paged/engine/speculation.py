@@ -1,13 +1,15 @@
 """Adding guesses to a step. The step keeps one only if it is the token that it would have chosen anyway."""
 
 from collections.abc import Iterable
-from itertools import takewhile
 
 from hf_paged.decoding.ngram_drafter import MAX_SAMPLES, NGramDrafter
 from hf_paged.decoding.prompt_lookup import PromptLookup
+from hf_paged.decoding.sampler import Sampler
 from hf_paged.decoding.strategy import OutputRow
 from hf_paged.engine.request_state import RequestState
 from hf_paged.models.inspection import has_global_hooks
+from hf_paged.runner.assistant import Assistant, AssistantPool, Order
+from hf_paged.runner.runner import Runner
 from hf_paged.runner.spare_rows import MAX_ROWS
 from hf_paged.scheduling.output import SchedulerOutput
 from hf_paged.scheduling.scheduler import Scheduler
@@ -21,12 +23,15 @@ class Speculator:
 
     def __init__(self) -> None:
         self._is_asked = False  # Whether a request has asked for drafts, and so gets them in a full step too.
+        self._pools: dict[Runner, AssistantPool] = {}
 
     def add(self, request: RequestState) -> None:
-        self._is_asked |= isinstance(request.drafter, PromptLookup)
+        self._is_asked |= isinstance(request.drafter, PromptLookup | Assistant)
 
     def clear(self) -> None:
-        self._is_asked = False
+        for pool in self._pools.values():
+            pool.release()
+        self._is_asked, self._pools = False, {}
 
     def add_drafts(self, scheduler: Scheduler[RequestState], output: SchedulerOutput[RequestState]) -> None:
         if output.num_tokens >= MAX_ROWS and not self._is_asked:
@@ -37,16 +42,29 @@ class Speculator:
             for index, (request, _, _, _, _, num_logits) in enumerate(output.chunks)
             if request.drafter and num_logits and request.num_steps and len(request.strategy.sources) == 1
         }
-        for draft in (self._asked_for, _in_spare_rows) if ready else ():
-            for index, guesses in draft(ready, output.num_tokens).items():
-                scheduler.add_draft(output, index, _before_eos(guesses, ready[index]))
+        if self._is_asked:
+            _attach(_looked_up(ready), scheduler, output)
+            _attach(self._assisted(ready, scheduler, output.num_tokens), scheduler, output)
+        _attach(_in_spare_rows(ready, output.num_tokens), scheduler, output)
 
-    def _asked_for(self, ready: Ready, num_rows: int) -> Drafts:
-        return {
-            index: request.drafter.draft(request.sequences[0].tokens, request.room_for_draft())
-            for index, request in ready.items()
-            if isinstance(request.drafter, PromptLookup)
-        }
+    def _assisted(self, ready: Ready, scheduler: Scheduler[RequestState], num_rows: int) -> Drafts:
+        if self._pools:
+            running = {request.strategy for request in scheduler.running}
+            for runner in [runner for runner, pool in self._pools.items() if not pool.keep_only(running)]:
+                self._pools.pop(runner).release()
+        share = (scheduler.limits.max_batch_tokens - num_rows) // max(1, len(ready))
+        orders: dict[Runner, dict[int, Order]] = {}
+        for index, request in ready.items():
+            if isinstance(assistant := request.drafter, Assistant) and isinstance(request.strategy, Sampler):
+                if assistant.runner not in self._pools:
+                    self._pools[assistant.runner] = AssistantPool(assistant)
+                limit = min(assistant.num_tokens, request.room_for_draft(), share)
+                orders.setdefault(assistant.runner, {})[index] = Order(
+                    request.strategy, limit, assistant.min_confidence
+                )
+        for runner, batch in orders.items():
+            self._pools[runner].draft(list(batch.values()), sum(ready[index].max_blocks for index in batch))
+        return {index: order.draft for batch in orders.values() for index, order in batch.items()}
 
 
 def share_samples(requests: Iterable[RequestState]) -> None:
@@ -61,15 +79,17 @@ def share_samples(requests: Iterable[RequestState]) -> None:
 
 def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
     """The likeliest guesses of all requests, as far as they are worth their rows."""
+    if not ready:
+        return {}
     snapshot = next(iter(ready.values())).snapshot
     costs = snapshot.row_costs
     # A global hook can come at any time without changing the model's fingerprint.
-    if num_rows >= costs.max_rows or has_global_hooks() or snapshot.model.runs_callers_code:
+    if num_rows >= MAX_ROWS or has_global_hooks() or snapshot.model.runs_callers_code:
         return {}
     offers = []
     for index, request in ready.items():
         if isinstance(request.drafter, NGramDrafter):
-            limit = min(costs.max_rows - num_rows, request.room_for_draft())
+            limit = min(MAX_ROWS - num_rows, request.room_for_draft())
             guesses = request.drafter.draft(request.sequences[0].tokens, limit, costs.per_row)
             offers += [(chance, index, token_id) for token_id, chance in guesses]
     # Chances fall along a draft and the sort is stable, so each request gets the start of its own.
@@ -80,6 +100,16 @@ def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
     return drafts
 
 
-def _before_eos(draft: list[int], request: RequestState) -> list[int]:
-    """A right guess at the end would have no next token to compute."""
-    return list(takewhile(lambda token_id: token_id not in request.strategy.params.eos_ids, draft))
+def _looked_up(ready: Ready) -> Drafts:
+    return {
+        index: request.drafter.draft(request.sequences[0].tokens, request.room_for_draft())
+        for index, request in ready.items()
+        if isinstance(request.drafter, PromptLookup)
+    }
+
+
+def _attach(drafts: Drafts, scheduler: Scheduler[RequestState], output: SchedulerOutput[RequestState]) -> None:
+    for index, draft in drafts.items():
+        eos_ids = output.chunks[index].group.strategy.params.eos_ids
+        end = next((place for place, token_id in enumerate(draft) if token_id in eos_ids), len(draft))
+        scheduler.add_draft(output, index, draft[:end])  # Nothing follows an EOS, so it needs no row.

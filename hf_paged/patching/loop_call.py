@@ -8,6 +8,7 @@ from torch import Tensor
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.models.errors import Unsupported
+from hf_paged.patching.assistant import find_assistant
 from hf_paged.patching.overrides import Overrides, listed
 from hf_paged.patching.padded_call import PaddedCall
 from hf_paged.patching.request_builder import RequestBuilder
@@ -35,7 +36,8 @@ class LoopCall:
         processors = vet_processors(self.processors, overrides)
         check_criteria(self.criteria)
         snapshot = engine.snapshot(earlier)
-        builder = RequestBuilder(snapshot, self.config, processors, self.criteria, self.input_ids.shape[1])
+        assistant, width = find_assistant(engine, snapshot, self.config, self.arguments), self.input_ids.shape[1]
+        builder = RequestBuilder(snapshot, self.config, processors, self.criteria, width, assistant=assistant)
         return snapshot, PaddedCall(engine, builder, self.input_ids, self.arguments)
 
     def _check_repeats(self, overrides: Overrides) -> None:

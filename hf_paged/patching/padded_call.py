@@ -23,6 +23,7 @@ _HONOURED_ARGUMENTS = {
     *CACHE_ARGUMENTS,
     *("attention_mask", "position_ids", "inputs_embeds", "use_cache", "logits_to_keep", "streamer", "tokenizer"),
     "inputs_tensor",
+    *("assistant_model", "assistant_tokenizer"),
     "output_hidden_states",
 }
 _CACHE_FIELD = next(name for name in CACHE_ARGUMENTS if name in GenerateDecoderOnlyOutput.__dataclass_fields__)
@@ -94,7 +95,7 @@ class PaddedCall:
 
     def _stream(self, request: RequestState) -> None:
         try:
-            if self._builder.config.prompt_lookup_num_tokens is None:
+            if self._builder.config.prompt_lookup_num_tokens is None and not self._builder.assistant:
                 self._streamer.put(torch.tensor(self._unstreamed.popleft(), device="cpu"))
             else:  # Stock hands over all the tokens that a step has confirmed, as one row.
                 tokens = [self._unstreamed.popleft()[0] for _ in range(len(self._unstreamed))]

@@ -42,8 +42,8 @@ def unpatch(model: Model) -> Model:
     if client := vars(inner).get("_paged_client"):
         client.close()
         del inner._paged_client
-        for module in inner.modules():
-            remove_mixin(module)
+    for module in inner.modules():  # An assistant has mixins and no client.
+        remove_mixin(module)
     return model
 
 

@@ -72,9 +72,9 @@ class Processing:
         self.prepared = prepared
         self.called = list(prepared)
         # The server passes its processors as a caller does.
-        self.has_callers_code = any(not type(own).__module__.startswith("hf_paged.") for own in prepared.callers) or any(
-            type(processor) is transformers.PrefixConstrainedLogitsProcessor for processor in prepared
-        )
+        self.has_callers_code = any(
+            not type(own).__module__.startswith("hf_paged.") for own in prepared.callers
+        ) or any(type(processor) is transformers.PrefixConstrainedLogitsProcessor for processor in prepared)
 
     def for_request(self, view: BatchView, rows_per_prompt: int) -> Process | None:
         return _RequestProcessors(self, view, rows_per_prompt) if self.called else None

@@ -21,6 +21,7 @@ from hf_paged.models.errors import Unsupported
 from hf_paged.patching.batch_view import BatchView
 from hf_paged.patching.criteria import Stopping
 from hf_paged.patching.processors import PreparedProcessors, Processing
+from hf_paged.runner.assistant import Assistant
 
 _SORTS_BEAM_DRAWS = Version(transformers.__version__).release >= (5, 24)
 _MAX_ROWS = 1 << 20
@@ -47,6 +48,7 @@ class RequestBuilder:
         criteria: list[Any],
         width: int,
         details: Details | None = None,
+        assistant: Assistant | None = None,
     ) -> None:
         for name, harmless in _STOCK_ONLY.items():
             if getattr(config, name, None) not in harmless:
@@ -67,6 +69,7 @@ class RequestBuilder:
             [] if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist()
         )
         self.details = details or Details()
+        self.assistant = assistant
         self.stopping = Stopping(criteria, self.details.stop)
         bannable = [token_id for token_id in self.eos_ids if 0 <= token_id < vocab_size]
         self.processing = Processing(snapshot.model.module, config, processors)
@@ -124,6 +127,13 @@ class RequestBuilder:
             if len(sampler.sources) > 1 or not is_one_text:
                 raise Unsupported("prompt lookup takes one sequence of token ids at a time")
             return lookup
+        if self.assistant:
+            if len(sampler.sources) > 1 or not is_one_text:
+                raise Unsupported(
+                    "an assistant_model drafts from token ids, for rows that go at their own pace; leave out "
+                    "inputs_embeds, and pass one row with a streamer or your own processors or criteria"
+                )
+            return self.assistant
         could_tell = sampler.on_step or self.processing.has_callers_code or self.stopping.has_custom
         return NGramDrafter(sampler.outputs) if self.snapshot.speculates and is_one_text and not could_tell else None
 

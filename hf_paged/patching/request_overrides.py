@@ -22,7 +22,7 @@ from hf_paged.patching.vetting import check_criteria, vet_processors
 
 _LOOPS = {"beam_search": "_beam_search", "beam_sample": "_beam_search", "assisted_generation": "_assisted_decoding"}
 # What `generate()` takes and a config does not hold. A request has only the config to carry a change.
-_BESIDE_CONFIG = ("streamer", "inputs_embeds")
+_BESIDE_CONFIG = ("streamer", "inputs_embeds", "assistant_model")
 _LIMITS = ("max_length", "max_time", "eos_token_id", "stop_strings")
 
 

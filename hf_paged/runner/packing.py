@@ -1,12 +1,13 @@
 """From a `SchedulerOutput` to a `ModelInput`."""
 
 from array import array
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from hf_paged.models.model_input import ModelInput
-from hf_paged.scheduling.output import SchedulerOutput
+from hf_paged.scheduling.output import Chunk, SchedulerOutput
 
 
 def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None = None) -> ModelInput:
@@ -14,9 +15,9 @@ def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None 
     token_ids, positions, slots, context_lens, table_starts, logit_rows, tables = (array("i") for _ in range(7))
     query_starts = array("i", [0])
     max_query_len = 1
-    for _, sequence, start, end, draft, num_logits in output.chunks:
+    for _, sequence, start, end, draft, num_logits in output.chunks if num_padding is None else _single(output):
         blocks, context_len = sequence.blocks, end + len(draft)
-        if context_len == start + 1:
+        if context_len == end == start + 1:
             token_ids.append(sequence.tokens[start])
             positions.append(start)
             slots.append(blocks[start // block_size] * block_size + start % block_size)
@@ -56,3 +57,11 @@ def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None 
         state_copies=output.state_copies,
         new_states=[chunk.sequence.state for chunk in stateful if chunk.start == 0],
     )
+
+
+def _single(output: SchedulerOutput[Any]) -> Iterator[Chunk]:
+    """A graph has one token in each sequence. So each guess becomes a sequence of its own, over the same blocks."""
+    for chunk in output.chunks:
+        yield chunk._replace(draft=[], num_logits=1) if chunk.draft else chunk
+        for position, token_id in enumerate(chunk.draft, chunk.end):
+            yield Chunk(chunk.group, chunk.sequence, position, position, [token_id], 1)

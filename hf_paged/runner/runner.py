@@ -40,12 +40,11 @@ class Runner:
     ) -> ModelOutput:  # fmt: skip
         """The logits of the step's chunks in their order. The cache first grows to `num_blocks`."""
         num_tokens = output.num_tokens
-        is_decode = len(output.chunks) == num_tokens and all(chunk.num_logits for chunk in output.chunks)
         replays = (
-            is_decode
+            self.can_replay(model)
             and 0 < num_tokens <= MAX_GRAPH_ROWS
             and not (embeddings or wants_hidden_states)
-            and self.can_replay(model)
+            and all(chunk.num_logits and chunk.end == chunk.start + 1 for chunk in output.chunks)
         )
         step = pack(output, self.cache.layout.block_size, bucket_size(num_tokens) - num_tokens if replays else None)
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states

@@ -2,28 +2,28 @@
 
 from typing import NamedTuple
 
-import torch
-
 from hf_paged.models.paged_model import PagedModel
 
 MAX_ROWS = 8  # No step is filled with guesses beyond this.
+_TILE_ROWS = 4  # The CPU kernels compute this many rows together, and graphs come in multiples of it.
 
 
 class RowCosts(NamedTuple):
-    """A step of few rows waits for the weights to arrive from memory, so its arithmetic has time to spare."""
+    """A step of few rows waits for the weights to arrive from memory, so its arithmetic has time to spare.
 
-    max_rows: int
-    per_row: float  # As a share of a step of one row.
-    per_vector: float = 0.0  # The same for each further vector of rows, since kernels compute those together.
-    vector_rows: int = 4
+    Both are shares of the time of a step of one row.
+    """
+
+    per_row: float
+    per_tile: float
 
     def of_step(self, num_rows: int) -> float:
-        return 1 + (num_rows - 1) * self.per_row + (num_rows - 1) // self.vector_rows * self.per_vector
+        return 1 + (num_rows - 1) * self.per_row + (num_rows - 1) // _TILE_ROWS * self.per_tile
 
     def num_worthwhile(self, num_rows: int, chances: list[float]) -> int:
         """How many of the guesses, which are sorted by their chances, give the most tokens for the time."""
         best, best_rate, num_tokens = 0, num_rows / self.of_step(num_rows), float(num_rows)
-        for count, chance in enumerate(chances[: self.max_rows - num_rows], start=1):
+        for count, chance in enumerate(chances[: MAX_ROWS - num_rows], start=1):
             num_tokens += chance
             if (rate := num_tokens / self.of_step(num_rows + count)) > best_rate:
                 best, best_rate = count, rate
@@ -31,8 +31,7 @@ class RowCosts(NamedTuple):
 
 
 def row_costs(model: PagedModel) -> RowCosts:
-    if any(place.type != "cpu" for place in (model.device, *(layer.device for layer in model.spec.layers))):
-        return RowCosts(0, 1.0)
-    has_dot_products = model.ops.name.endswith("bf16") and model.spec.dtype == torch.bfloat16
-    has_experts = any("expert" in name for name in model.caller.modules)
-    return RowCosts(MAX_ROWS, 0.35 if has_experts else 0.06, 0.05 if has_dot_products else 0.3)
+    """They err on the dear side. Where rows are cheaper, the guesses that this leaves out would gain about 1%."""
+    if any("expert" in name for name in model.caller.modules):  # Each row brings in the weights of its own experts.
+        return RowCosts(0.45, 0.0)
+    return RowCosts(0.08, 0.15)

@@ -83,7 +83,9 @@ class Scheduler(Generic[Group]):
         if limits.window:
             num_held = len(blocks) - chunk.sequence.num_freed
             num_free = max(0, min(num_free, blocks_in_window(limits.window, limits.block_size) - num_held))
-        room = min((len(blocks) + num_free) * limits.block_size - chunk.end, limits.max_batch_tokens - output.num_tokens)
+        room = min(
+            (len(blocks) + num_free) * limits.block_size - chunk.end, limits.max_batch_tokens - output.num_tokens
+        )
         chunk.group.draft = draft = draft[: max(0, room)]
         while len(blocks) * limits.block_size < chunk.end + len(draft):
             blocks.append(self.pool.allocate())

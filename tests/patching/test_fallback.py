@@ -41,7 +41,7 @@ def assert_falls_back(stock, paged, cause, make_inputs):
     ("cause", "make_settings"),
     [
         ("output_attentions", lambda: {"output_attentions": True, "return_dict_in_generate": True}),
-        ("assistant_model", lambda: {"assistant_model": stock_model(seed=1)}),
+        ("assistant_model", lambda: {"assistant_model": stock_model("opt", seed=1).train()}),
         ("guidance_scale", lambda: {"guidance_scale": 2.0}),
         ("padded on the right", lambda: {"attention_mask": torch.tensor([[1] * 6 + [0]])}),
         ("position_ids", lambda: {"position_ids": torch.arange(7)[None] * 2}),

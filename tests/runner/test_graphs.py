@@ -34,7 +34,7 @@ def test_buckets_cover_every_size_with_few_graphs():
 
 @pytest.mark.parametrize("shape", ["llama-gqa", "opt-350m"])
 def test_a_recording_serves_other_lengths_tables_and_pools(shape, recorder, recordings):
-    stock, paged = model_pair(shape, block_size=4)
+    stock, paged = model_pair(shape, block_size=4, speculation="off")
     with_graphs(paged, recorder)
     for lengths in ((10, 9, 8), (200, 3, 77), (5, 6, 7, 8)):
         assert_matches_stock(stock, paged, random_prompts(*lengths), max_new_tokens=9, min_new_tokens=9)
@@ -78,3 +78,12 @@ def test_a_capture_that_ran_out_of_memory_is_tried_again(recorder, recordings):
     with_graphs(paged, refuse_once)
     assert_matches_stock(stock, paged, random_prompts(5), max_new_tokens=5, min_new_tokens=5)
     assert recordings == [1]
+
+
+def test_steps_with_drafts_are_replayed(recorder, recordings):
+    stock, paged = model_pair(block_size=4)
+    with_graphs(paged, recorder)
+    bias = [[[5, 6], 5.0], [[6, 7], 5.0], [[7, 5], 5.0]]
+    assert_matches_stock(stock, paged, [[5, 6, 7] * 4], max_new_tokens=40, min_new_tokens=40, sequence_bias=bias)
+    assert paged.engine.stats().steps < 40
+    assert 4 in recordings

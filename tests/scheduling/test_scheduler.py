@@ -112,3 +112,20 @@ def test_a_step_does_the_same_work_however_long_the_queue():
         return len(lines)
 
     assert lines_run(1_000) == lines_run(10_000) > 0
+
+
+def test_a_draft_takes_only_free_blocks_and_gives_back_those_of_wrong_guesses():
+    scheduler = Scheduler(Limits(2, 7, 99, 8), Counters())
+    first, second = (SequenceGroup([Sequence(array("i", [number] * 4), b"")], 1) for number in (1, 2))
+    scheduler.add(first)
+    scheduler.add(second)
+    output = scheduler.schedule()
+    scheduler.add_draft(output, 0, [7] * 9)
+    scheduler.add_draft(output, 1, [7] * 9)
+    assert (first.draft, second.draft, output.num_tokens, scheduler.pool.num_free) == ([7] * 6, [], 14, 0)
+    for token, is_right in ((7, True), (8, False)):
+        scheduler.branch(first, [extended(first, 0, token)])
+        assert scheduler.verify_guess(first) == is_right
+    scheduler.branch(second, [extended(second, 0, 8)])
+    assert [(chunk.start, chunk.end) for chunk in scheduler.schedule().chunks] == [(5, 6), (4, 5)]
+    assert (scheduler.counters.preemptions, scheduler.pool.num_free) == (0, 1)

@@ -143,3 +143,11 @@ def test_two_shards_answer_as_stock_and_report_a_dead_rank(checkpoint, stock, tm
         follower.kill()
         wait_until(lambda: server.get("/health").status_code == 503)
         assert server.post("/generate", json={"inputs": "a"}).status_code == 424
+
+
+@pytest.mark.parametrize(
+    ("flags", "speculation"),
+    [([], "auto"), (["--speculation", "off"], "off"), (["--speculate", "0"], "off"), (["--speculate", "2"], "auto")],
+)
+def test_speculation_can_be_turned_off(flags, speculation):
+    assert planned(*flags)[0].paged_config(num_gpus=0).speculation == speculation

@@ -76,7 +76,9 @@ class Microbenchmarks:
         return self._seconds(lambda: engine.generate([Request([1] * num_tokens, max_new_tokens=1)]))
 
     def _engine(self, num_tokens: int, block_size: int) -> Any:
-        config = PagedConfig(block_size=block_size, num_blocks=num_tokens // block_size, prefix_caching=False, speculation="off")
+        config = PagedConfig(
+            block_size=block_size, num_blocks=num_tokens // block_size, prefix_caching=False, speculation="off"
+        )
         return patch(self._model, config).engine
 
     def _ops(self, block_size: int) -> Ops:
