@@ -8,7 +8,7 @@ from hf_paged.decoding.sampler import Sampler
 from hf_paged.decoding.strategy import OutputRow
 from hf_paged.engine.request_state import RequestState
 from hf_paged.models.inspection import has_global_hooks
-from hf_paged.runner.assistant import Assistant, AssistantPool, Order
+from hf_paged.runner.assistant import Assistant, AssistantPool, Draft
 from hf_paged.runner.runner import Runner
 from hf_paged.runner.spare_rows import MAX_ROWS
 from hf_paged.scheduling.output import SchedulerOutput
@@ -53,18 +53,17 @@ class Speculator:
             for runner in [runner for runner, pool in self._pools.items() if not pool.keep_only(running)]:
                 self._pools.pop(runner).release()
         share = (scheduler.limits.max_batch_tokens - num_rows) // max(1, len(ready))
-        orders: dict[Runner, dict[int, Order]] = {}
+        batches: dict[Runner, dict[int, Draft]] = {}
         for index, request in ready.items():
             if isinstance(assistant := request.drafter, Assistant) and isinstance(request.strategy, Sampler):
                 if assistant.runner not in self._pools:
                     self._pools[assistant.runner] = AssistantPool(assistant)
                 limit = min(assistant.num_tokens, request.room_for_draft(), share)
-                orders.setdefault(assistant.runner, {})[index] = Order(
-                    request.strategy, limit, assistant.min_confidence
-                )
-        for runner, batch in orders.items():
-            self._pools[runner].draft(list(batch.values()), sum(ready[index].max_blocks for index in batch))
-        return {index: order.draft for batch in orders.values() for index, order in batch.items()}
+                draft = Draft(request.strategy, limit, assistant.min_confidence)
+                batches.setdefault(assistant.runner, {})[index] = draft
+        for runner, batch in batches.items():
+            self._pools[runner].fill(list(batch.values()), sum(ready[index].max_blocks for index in batch))
+        return {index: draft.token_ids for batch in batches.values() for index, draft in batch.items()}
 
 
 def share_samples(requests: Iterable[RequestState]) -> None:
@@ -79,14 +78,13 @@ def share_samples(requests: Iterable[RequestState]) -> None:
 
 def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
     """The likeliest guesses of all requests, as far as they are worth their rows."""
-    if not ready:
+    if not ready or num_rows >= MAX_ROWS:
         return {}
     snapshot = next(iter(ready.values())).snapshot
-    costs = snapshot.row_costs
     # A global hook can come at any time without changing the model's fingerprint.
-    if num_rows >= MAX_ROWS or has_global_hooks() or snapshot.model.runs_callers_code:
+    if has_global_hooks() or snapshot.model.runs_callers_code:
         return {}
-    offers = []
+    costs, offers = snapshot.row_costs, []
     for index, request in ready.items():
         if isinstance(request.drafter, NGramDrafter):
             limit = min(MAX_ROWS - num_rows, request.room_for_draft())

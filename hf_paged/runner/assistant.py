@@ -29,13 +29,13 @@ class Assistant(NamedTuple):
 
 
 @dataclass
-class Order:
-    """What one request wants drafted."""
+class Draft:
+    """One request's guesses, which the pool fills in."""
 
     sampler: Sampler
     limit: int
     min_confidence: float
-    draft: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
     confidence: float = 1.0
 
 
@@ -52,18 +52,18 @@ class AssistantPool:
         self._copies: dict[Sampler, Sequence] = {}
         self._num_final: dict[Sampler, int] = {}  # How many of a copy's tokens are known to be the request's.
 
-    def draft(self, orders: list[Order], expected_blocks: int) -> None:
-        for order in orders:
-            self._catch_up(order.sampler)
+    def fill(self, drafts: list[Draft], expected_blocks: int) -> None:
+        for draft in drafts:
+            self._catch_up(draft.sampler)
         with self._model.modes():
-            while orders := [order for order in orders if self._goes_on(order)]:
-                copies = [self._copies[order.sampler] for order in orders]
+            while drafts := [draft for draft in drafts if self._goes_on(draft)]:
+                copies = [self._copies[draft.sampler] for draft in drafts]
                 logits = self._run(copies, expected_blocks)
-                queries = [order.sampler.query_ahead(len(order.draft)) for order in orders]
-                for order, copy, pick in zip(orders, copies, choose(self._runner.ops, logits, queries), strict=True):
-                    order.confidence *= exp(pick.scores[0] - pick.logsumexp)
-                    if order.confidence >= 0:  # Not NaN, with which the token could be anything.
-                        order.draft.append(pick.token_ids[0])
+                queries = [draft.sampler.query_ahead(len(draft.token_ids)) for draft in drafts]
+                for draft, copy, pick in zip(drafts, copies, choose(self._runner.ops, logits, queries), strict=True):
+                    draft.confidence *= exp(pick.scores[0] - pick.logsumexp)
+                    if draft.confidence >= 0:  # Not NaN, with which the token could be anything.
+                        draft.token_ids.append(pick.token_ids[0])
                         copy.tokens.append(pick.token_ids[0])
 
     def keep_only(self, running: Container[object]) -> bool:
@@ -88,11 +88,11 @@ class AssistantPool:
         copy.num_computed = min(copy.num_computed, common, len(tokens) - 1)
         self._num_final[sampler] = len(tokens)
 
-    def _goes_on(self, order: Order) -> bool:
+    def _goes_on(self, draft: Draft) -> bool:
         """Whether the draft gets another token. If so, its copy has the blocks for that."""
-        copy, most = self._copies[order.sampler], self._model.max_positions
-        has_ended = order.draft and order.draft[-1] in order.sampler.params.eos_ids
-        if len(order.draft) >= order.limit or has_ended or not order.confidence >= order.min_confidence:
+        copy, most = self._copies[draft.sampler], self._model.max_positions
+        has_ended = draft.token_ids and draft.token_ids[-1] in draft.sampler.params.eos_ids
+        if len(draft.token_ids) >= draft.limit or has_ended or not draft.confidence >= draft.min_confidence:
             return False
         num_missing = -(-len(copy.tokens) // self._limits.block_size) - len(copy.blocks)
         if num_missing > self._pool.num_free or (most and len(copy.tokens) > most):

@@ -220,3 +220,11 @@ def test_a_following_shard_loads_and_touches_no_file(generate, tmp_path, monkeyp
     generate("--num-shard", "2", "--prompts", "missing", "--output", "out", "--max-sequences", "3")
     assert [(config.frozen_weights, config.max_sequences) for config in configs] == [(True, 3)]
     assert not list(tmp_path.iterdir())
+
+
+def test_speculation_can_be_turned_off_and_changes_no_answer(generate, monkeypatch):
+    configs, load = [], command.load_model
+    monkeypatch.setattr(command, "load_model", lambda *given: configs.append(given[2]) or load(*given))
+    rows = [{"prompt": "ab" * 20, "max_new_tokens": 40}]
+    assert generate(rows=rows)[0] == generate("--speculation", "off", rows=rows)[0]
+    assert [config.speculation for config in configs] == ["auto", "off"]

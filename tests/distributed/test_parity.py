@@ -106,6 +106,22 @@ def test_every_rank_gets_all_that_one_rank_returns(tmp_path):
         torch.testing.assert_close(other[1], first[1], atol=0, rtol=0)
 
 
+def check_guesses(folder):
+    stock, model = transformers.AutoModelForCausalLM.from_pretrained(folder), sharded(folder, block_size=4)
+    bias, prompt = [[[5, 6], 5.0], [[6, 7], 5.0], [[7, 5], 5.0], [[5, 6, 7] * 3 + [8], 30.0], [[5], 2.5]], [5, 6, 7] * 2
+    for settings, assistant in (({"sequence_bias": bias}, None), ({}, stock)):
+        settings |= {"max_new_tokens": 40, "min_new_tokens": 40}
+        before = model.engine.stats().steps
+        text = served(model, **left_padded([prompt]), **settings, assistant_model=assistant)
+        assert text[:, len(prompt) :].tolist() == stock_rows(stock, prompt, **settings)
+        assert model.engine.stats().steps - before < 40
+
+
+def test_guesses_save_steps_on_every_rank(tmp_path):
+    saved(tmp_path)
+    on_ranks(2, check_guesses, tmp_path)
+
+
 def check_streams(folder):
     stock, model = transformers.AutoModelForCausalLM.from_pretrained(folder), sharded(folder, block_size=4)
     settings = {"max_new_tokens": 15, "min_new_tokens": 15}
