@@ -70,7 +70,7 @@ def test_the_cache_of_embeddings():
 @pytest.mark.parametrize("kind", DIRECT)
 @pytest.mark.parametrize("prompts", [PROMPTS[:1], PROMPTS])
 def test_a_chat_that_passes_its_cache_on_computes_only_new_tokens(kind, prompts):
-    stock, paged = model_pair(kind, block_size=4)
+    stock, paged = model_pair(kind, block_size=4, speculation="off")
     inputs, caches = left_padded(prompts), [DynamicCache(config=stock.config) for _ in range(2)]
     settings = {"max_new_tokens": 4, "min_new_tokens": 4}
     for turn in range(3):

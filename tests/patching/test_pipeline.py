@@ -34,7 +34,7 @@ def pipelines(**paged_config):
     "make_inputs", [lambda: TEXTS[0], lambda: CHATS[0], lambda: TEXTS, lambda: CHATS, lambda: (t for t in TEXTS), Texts]
 )
 def test_stocks_structure_from_one_batch(make_inputs, options):
-    stock, paged = pipelines()
+    stock, paged = pipelines(speculation="off")
     assert list(paged(make_inputs(), **GREEDY, **options)) == list(stock(make_inputs(), **GREEDY, **options))
     stats = paged.model.engine.stats()
     assert (stats.steps, stats.fallbacks, stats.blocks_used) == (6, 0, 0)
@@ -95,7 +95,7 @@ def test_an_own_generate_sees_the_real_outputs(place, monkeypatch):
             model.__class__ = type("Own", (type(model),), {"generate": reversing(type(model).generate)})
         elif place == "instance":
             model.generate = reversing(model.generate)
-    hf_paged.patch(paged.model)
+    hf_paged.patch(paged.model, hf_paged.PagedConfig(speculation="off"))
     assert paged(TEXTS, **GREEDY, return_tensors=True) == stock(TEXTS, **GREEDY, return_tensors=True)
     stats = paged.model.engine.stats()
     assert (stats.steps, stats.fallbacks) == (18, 0)
