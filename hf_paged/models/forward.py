@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -39,6 +38,7 @@ class PackedForward:
         self._caller, self._spec, self._ops = caller, spec, ops
         self._watched, self._uses_kernels, self._has_fused = watched, uses_kernels, bool(fused)
         self._attentions = {caller.modules[call.module_name] for call in spec.calls}
+        self._has_rope_hook = has_global_hooks() or any(map(is_rotary, watched))
         self._head = caller.model.get_output_embeddings()
         self._stand_ins: dict[Any, Any] = {}
         stand_ins = self._stand_ins
@@ -105,7 +105,7 @@ class PackedForward:
         elif self._uses_kernels and module not in self._watched and (kernel := self._kernel_for(module)):
             self._stand_ins[module] = kernel
             return
-        elif self._uses_kernels and module in self._attentions and not has_global_hooks():
+        elif self._uses_kernels and module in self._attentions and not self._has_rope_hook:
             with suppress(LookupError):
                 self._stand_ins[module] = RotaryAttention(module)
         for child in module._modules.values():
@@ -130,7 +130,7 @@ class PackedForward:
             if not module._modules:
                 linear = as_linear(module)
                 # The head's result stays in float32, so that near ties are not rounded into ties.
-                multiply = partial(ops.logits, head=linear) if module is self._head else ops.bind_linear(linear)
+                multiply = ops.bind_logits(linear) if module is self._head else ops.bind_linear(linear)
                 return Kernel(module, _joined(multiply, module), linear.weight.dtype)
             mlp = describe_mlp(module)
             joining = next((part for part in module.children() if hasattr(type(part), "join")), None)

@@ -15,7 +15,7 @@ from hf_paged.models.fingerprint import Fingerprint
 from hf_paged.models.forward import PackedForward
 from hf_paged.models.fused.describe import describe_layer, uses_rope
 from hf_paged.models.fused.stack import FusedLayer
-from hf_paged.models.inspection import has_global_hooks, hook_ids, is_library_code
+from hf_paged.models.inspection import has_global_hooks, hook_ids, is_library_code, is_stock
 from hf_paged.models.obstacles import check_for_obstacles
 from hf_paged.models.rope import combined, is_rotary, length_scaling, restarts_past_threshold
 from hf_paged.models.spec import CacheLayout, ModelSpec
@@ -58,6 +58,7 @@ class PagedModel:
         if isinstance(self.findings.spec, str):
             raise Unsupported(self.findings.spec)
         self.spec = self.findings.spec
+        self.caller.keeps_rows = self.spec.keeps_rows
 
         num_embeddings, self.embedding_width = self.caller.embedding.weight.shape
         if self.spec.num_logits > num_embeddings:
@@ -99,6 +100,9 @@ class PagedModel:
                 if len({parameter.dtype for parameter in layer.parameters()} | {self.spec.dtype}) > 1:
                     raise LookupError("its weights have several dtypes")
                 previous, is_last = siblings._modules.get(str(index - 1)), index == len(siblings) - 1
+                # Someone's own loop over the layers may read or change the hidden states between them.
+                if not all(is_stock(named[owner]) for owner in _owners(path)):
+                    previous = None
                 described.append(FusedLayer(layer, index, description, uses_rope(attention), previous, is_last))
             except LookupError as cause:
                 self.slow_layers.setdefault(str(cause), []).append(index)
@@ -109,6 +113,8 @@ class PagedModel:
         if has_global_hooks():
             return set(self._modules)
         hooked = {module for module in self._modules if hook_ids(module)}
+        if any(map(is_rotary, hooked)):  # The kernels read half of the angles, and the hook may change the other half.
+            hooked |= {self.caller.modules.get(call.module_name, self.module) for call in self.spec.calls}
         return {module for module in self._modules if not hooked.isdisjoint(module.modules())} if hooked else hooked
 
     def check_prompt(
@@ -190,6 +196,11 @@ class PagedModel:
                 del known[next(iter(known))]
             known[structure] = findings
         return findings
+
+
+def _owners(path: str) -> list[str]:
+    """The names of the modules that hold this one, the model's own included."""
+    return [".".join(path.split(".")[:depth]) for depth in range(path.count(".") + 1)]
 
 
 def _layer_index(path: str) -> int:
