@@ -31,6 +31,8 @@ class NGramDrafter:
         self.samples = samples
         self._index = NGramIndex()
         self._rates: dict[tuple[int, int], float] = {}  # By the match's length and votes.
+        # Of all recent guesses, how many were right and how many should have been. Where none is, this shows it sooner.
+        self._num_right = self._num_expected = 0.0
         self._num_seen = 0
         self._seen_of_samples: dict[int, int] = {}
         self._backlog: list[tuple[array[int], int, int]] = []  # Stretches that are still to be indexed.
@@ -41,10 +43,11 @@ class NGramDrafter:
         self._follow(tokens)
         self._read_backlog()
         tail, chance = tokens[-MAX_MATCH:], 1.0
+        trust = min(1.0, (self._num_right + 1) / (self._num_expected + 1))
         guesses: list[Guess] = []
         while len(guesses) < limit and (found := self._index.predict(tail, len(tail))):
             token_id, length, votes = found
-            if (chance := chance * self._rate(length, votes)) < min_chance:
+            if (chance := chance * trust * self._rate(length, votes)) < min_chance:
                 break
             guesses.append(Guess(token_id, chance))
             tail.append(token_id)
@@ -63,8 +66,10 @@ class NGramDrafter:
         for position in range(start, len(tokens)):
             if found := self._index.predict(tokens, position):
                 token_id, length, votes = found
-                rate = self._rate(length, votes)
-                self._rates[length, votes] = rate + _LEARNING_RATE * ((token_id == tokens[position]) - rate)
+                rate, is_right = self._rate(length, votes), token_id == tokens[position]
+                self._rates[length, votes] = rate + _LEARNING_RATE * (is_right - rate)
+                self._num_right += is_right - _LEARNING_RATE * self._num_right
+                self._num_expected += rate - _LEARNING_RATE * self._num_expected
             self._index.read(tokens, position)
 
     def _follow_samples(self, own: "array[int]") -> None:

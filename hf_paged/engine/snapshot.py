@@ -7,7 +7,6 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from hf_paged.config import PagedConfig
-from hf_paged.lazy import lazy_property
 from hf_paged.models.paged_model import Findings, PagedModel
 from hf_paged.models.spec import CacheLayout
 from hf_paged.ops.interface import Ops
@@ -15,7 +14,6 @@ from hf_paged.ops.selection import select_ops
 from hf_paged.runner.admission import admit
 from hf_paged.runner.runner import Runner
 from hf_paged.runner.sizing import plan_limits
-from hf_paged.runner.spare_rows import RowCosts, row_costs
 from hf_paged.scheduling.output import Limits
 
 
@@ -29,10 +27,6 @@ class ModelSnapshot:
     fingerprint: bytes
     namespace: bytes  # Sequences share cached blocks only within a namespace.
     speculates: bool  # Whether requests may be guessed ahead without asking.
-
-    @lazy_property
-    def row_costs(self) -> RowCosts:
-        return row_costs(self.model)
 
     def is_current(self) -> bool:
         return self.model.fingerprint() == self.fingerprint

@@ -10,7 +10,7 @@ from hf_paged.engine.request_state import RequestState
 from hf_paged.models.inspection import has_global_hooks
 from hf_paged.runner.assistant import Assistant, AssistantPool, Draft
 from hf_paged.runner.runner import Runner
-from hf_paged.runner.spare_rows import MAX_ROWS
+from hf_paged.runner.spare_rows import MAX_ROWS, row_costs
 from hf_paged.scheduling.output import SchedulerOutput
 from hf_paged.scheduling.scheduler import Scheduler
 
@@ -80,11 +80,12 @@ def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
     """The likeliest guesses of all requests, as far as they are worth their rows."""
     if not ready or num_rows >= MAX_ROWS:
         return {}
-    snapshot = next(iter(ready.values())).snapshot
+    model = next(iter(ready.values())).snapshot.model
     # A global hook can come at any time without changing the model's fingerprint.
-    if has_global_hooks() or snapshot.model.runs_callers_code:
+    if has_global_hooks() or model.runs_callers_code:
         return {}
-    costs, offers = snapshot.row_costs, []
+    costs = row_costs(model, max(len(request.sequences[0].tokens) for request in ready.values()))
+    offers = []
     for index, request in ready.items():
         if isinstance(request.drafter, NGramDrafter):
             limit = min(MAX_ROWS - num_rows, request.room_for_draft())

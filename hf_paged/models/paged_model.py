@@ -158,6 +158,10 @@ class PagedModel:
         return stack
 
     @lazy_property
+    def has_experts(self) -> bool:
+        return any("expert" in name for name in self.caller.modules)
+
+    @lazy_property
     def runs_callers_code(self) -> bool:
         """Whether a hook or someone's own `forward` would see the tokens of a step."""
         return any(hook_ids(module) or not is_library_code(module) for module in self._modules)

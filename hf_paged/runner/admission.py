@@ -118,7 +118,7 @@ def _probe_steps(length: int) -> list[tuple[int, int]]:
 
 def _is_rowwise_exact(model: PagedModel) -> bool:
     """Experts and quantized matmuls may round a token differently, depending on the others in its step."""
-    return not (getattr(model.module, "is_quantized", False) or any("expert" in name for name in model.caller.modules))
+    return not (getattr(model.module, "is_quantized", False) or model.has_experts)
 
 
 def _eager_logits(model: PagedModel, tokens: Tensor, noise: float) -> Tensor:

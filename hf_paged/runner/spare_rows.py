@@ -6,6 +6,7 @@ from hf_paged.models.paged_model import PagedModel
 
 MAX_ROWS = 8  # No step is filled with guesses beyond this.
 _TILE_ROWS = 4  # The CPU kernels compute this many rows together, and graphs come in multiples of it.
+_MAX_PER_ROW = 0.45
 
 
 class RowCosts(NamedTuple):
@@ -30,8 +31,10 @@ class RowCosts(NamedTuple):
         return best
 
 
-def row_costs(model: PagedModel) -> RowCosts:
+def row_costs(model: PagedModel, context_len: int) -> RowCosts:
     """They err on the dear side. Where rows are cheaper, the guesses that this leaves out would gain about 1%."""
-    if any("expert" in name for name in model.caller.modules):  # Each row brings in the weights of its own experts.
-        return RowCosts(0.45, 0.0)
-    return RowCosts(0.08, 0.15)
+    if model.has_experts:  # Each row brings in the weights of its own.
+        return RowCosts(_MAX_PER_ROW, 0.0)
+    # A row's attention takes as much arithmetic as its matmuls once the context is about 6 times the model's width.
+    attention = min(context_len, model.spec.window or context_len) / (6 * model.embedding_width)
+    return RowCosts(min(0.08 * (1 + attention), _MAX_PER_ROW), 0.15)

@@ -82,7 +82,7 @@ def test_requests_come_back_in_order_with_their_reasons():
 
 
 def test_no_padding_and_no_finished_row_is_computed():
-    _, paged = model_pair()
+    _, paged = model_pair(speculation="off")
     lengths = [2, 30, 7]
     paged.engine.generate(
         [Request(p, max_new_tokens=n, min_new_tokens=n) for p, n in zip(PROMPTS, lengths, strict=False)]
