@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 import hf_paged
 from benchmarks.costs import byte_level_tokenizer, peak_bytes, tiny_model
 from hf_paged.decoding.choice import TokenQuery, choose
+from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.step import Histories, Step
 from hf_paged.ops.reference import ReferenceOps
@@ -67,8 +68,8 @@ class Decoding:
         for _ in range(num_steps):
             self.logits.normal_(generator=self._generator)
             (_, tokens), *_ = strategy.advance(choose(ReferenceOps(), self.logits, strategy.query(self.logits, 0)))
-            if self.state.lookup:
-                self.state.lookup.draft(tokens, 5)
+            if isinstance(self.state.drafter, PromptLookup):
+                self.state.drafter.draft(tokens, 5)
 
 
 @pytest.mark.parametrize(
