@@ -1,0 +1,114 @@
+"""Adding guesses to a step. The step keeps one only if it is the token that it would have chosen anyway."""
+
+from collections.abc import Iterable
+
+from hf_paged.decoding.ngram_drafter import MAX_SAMPLES, NGramDrafter
+from hf_paged.decoding.prompt_lookup import PromptLookup
+from hf_paged.decoding.sampler import Sampler
+from hf_paged.decoding.strategy import OutputRow
+from hf_paged.engine.request_state import RequestState
+from hf_paged.models.inspection import has_global_hooks
+from hf_paged.runner.assistant import Assistant, AssistantPool, Draft
+from hf_paged.runner.runner import Runner
+from hf_paged.runner.spare_rows import MAX_ROWS, row_costs
+from hf_paged.scheduling.output import SchedulerOutput
+from hf_paged.scheduling.scheduler import Scheduler
+
+Ready = dict[int, RequestState]  # The requests that could take a draft, by the index of their chunk.
+Drafts = dict[int, list[int]]  # By the same index.
+
+
+class Speculator:
+    """Drafts come after the step has been scheduled, so they get only the tokens and blocks that nobody needs."""
+
+    def __init__(self) -> None:
+        self._is_asked = False  # Whether a request has asked for drafts, and so gets them in a full step too.
+        self._pools: dict[Runner, AssistantPool] = {}
+
+    def add(self, request: RequestState) -> None:
+        self._is_asked |= isinstance(request.drafter, PromptLookup | Assistant)
+
+    def clear(self) -> None:
+        for pool in self._pools.values():
+            pool.release()
+        self._is_asked, self._pools = False, {}
+
+    def add_drafts(self, scheduler: Scheduler[RequestState], output: SchedulerOutput[RequestState]) -> None:
+        if output.num_tokens >= MAX_ROWS and not self._is_asked:
+            return
+        # A request's rows get their tokens together, so a guess at one of several would gain nothing.
+        ready: Ready = {
+            index: request
+            for index, (request, _, _, _, _, num_logits) in enumerate(output.chunks)
+            if request.drafter and num_logits and request.num_steps and len(request.strategy.sources) == 1
+        }
+        if self._is_asked:
+            _attach(_looked_up(ready), scheduler, output)
+            _attach(self._assisted(ready, scheduler, output.num_tokens), scheduler, output)
+        _attach(_in_spare_rows(ready, output.num_tokens), scheduler, output)
+
+    def _assisted(self, ready: Ready, scheduler: Scheduler[RequestState], num_rows: int) -> Drafts:
+        if self._pools:
+            running = {request.strategy for request in scheduler.running}
+            for runner in [runner for runner, pool in self._pools.items() if not pool.keep_only(running)]:
+                self._pools.pop(runner).release()
+        share = (scheduler.limits.max_batch_tokens - num_rows) // max(1, len(ready))
+        batches: dict[Runner, dict[int, Draft]] = {}
+        for index, request in ready.items():
+            if isinstance(assistant := request.drafter, Assistant) and isinstance(request.strategy, Sampler):
+                if assistant.runner not in self._pools:
+                    self._pools[assistant.runner] = AssistantPool(assistant)
+                limit = min(assistant.num_tokens, request.room_for_draft(), share)
+                draft = Draft(request.strategy, limit, assistant.min_confidence)
+                batches.setdefault(assistant.runner, {})[index] = draft
+        for runner, batch in batches.items():
+            self._pools[runner].fill(list(batch.values()), sum(ready[index].max_blocks for index in batch))
+        return {index: draft.token_ids for batch in batches.values() for index, draft in batch.items()}
+
+
+def share_samples(requests: Iterable[RequestState]) -> None:
+    """Let those of a call's requests that have the same prompt draft from each other's answers."""
+    by_prompt: dict[bytes, list[OutputRow]] = {}
+    for request in requests:
+        if isinstance(request.drafter, NGramDrafter):
+            samples = by_prompt.setdefault(request.sequences[0].tokens.tobytes(), [])
+            samples += request.strategy.outputs[: MAX_SAMPLES - len(samples)]
+            request.drafter.samples = samples
+
+
+def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
+    """The likeliest guesses of all requests, as far as they are worth their rows."""
+    if not ready or num_rows >= MAX_ROWS:
+        return {}
+    model = next(iter(ready.values())).snapshot.model
+    # A global hook can come at any time without changing the model's fingerprint.
+    if has_global_hooks() or model.runs_callers_code:
+        return {}
+    costs = row_costs(model, max(len(request.sequences[0].tokens) for request in ready.values()))
+    offers = []
+    for index, request in ready.items():
+        if isinstance(request.drafter, NGramDrafter):
+            limit = min(MAX_ROWS - num_rows, request.room_for_draft())
+            guesses = request.drafter.draft(request.sequences[0].tokens, limit, costs.per_row)
+            offers += [(chance, index, token_id) for token_id, chance in guesses]
+    # Chances fall along a draft and the sort is stable, so each request gets the start of its own.
+    offers.sort(key=lambda offer: -offer[0])
+    drafts: Drafts = {}
+    for _, index, token_id in offers[: costs.num_worthwhile(num_rows, [chance for chance, _, _ in offers])]:
+        drafts.setdefault(index, []).append(token_id)
+    return drafts
+
+
+def _looked_up(ready: Ready) -> Drafts:
+    return {
+        index: request.drafter.draft(request.sequences[0].tokens, request.room_for_draft())
+        for index, request in ready.items()
+        if isinstance(request.drafter, PromptLookup)
+    }
+
+
+def _attach(drafts: Drafts, scheduler: Scheduler[RequestState], output: SchedulerOutput[RequestState]) -> None:
+    for index, draft in drafts.items():
+        eos_ids = output.chunks[index].group.strategy.params.eos_ids
+        end = next((place for place, token_id in enumerate(draft) if token_id in eos_ids), len(draft))
+        scheduler.add_draft(output, index, draft[:end])  # Nothing follows an EOS, so it needs no row.
