@@ -50,7 +50,7 @@ class Scheduler(Generic[Group]):
         childless = [sequence for index, sequence in enumerate(parents) if index not in heirs]
         children, dropped = [], iter(childless)
         for parent, tokens in continuations:
-            children.append(heirs.pop(parent, None) or self._fork(parents[parent], next(dropped, None)))
+            children.append(heirs.pop(parent) if parent in heirs else self._fork(parents[parent], next(dropped, None)))
             children[-1].tokens = tokens
         for sequence in childless:
             self._free(sequence)
