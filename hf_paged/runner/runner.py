@@ -49,7 +49,7 @@ class Runner:
         step = pack(output, self.cache.layout.block_size, bucket_size(num_tokens) - num_tokens if replays else None)
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
         step.loads = [(sequence.blocks.tolist(), sequence.past) for sequence in output.loads]
-        if names_adapters:
+        if any(chunk.sequence.adapter is not None for chunk in output.chunks):
             step.adapters = [chunk.sequence.adapter for chunk in output.chunks]
         if model.rope_scaling:
             step.rope_lengths = [
