@@ -162,9 +162,9 @@ class PaddedCall:
             fill = (self._pad_id or eos_ids[0]) if eos_ids else -1
         new_tokens = self._table([row.new_tokens() for row in rows], fill)
         sequences = torch.cat((prompt_rows, new_tokens), dim=1)
-        cache = self._cache and self._cache.filled(
-            self._engine, self._requests, self._fed(new_tokens), self._embeddings
-        )
+        cache = None
+        if self._cache:
+            cache = self._cache.filled(self._engine, self._requests, self._fed(new_tokens), self._embeddings)
         if is_beams and cache is not None:
             cache.reorder_cache(self._last_parents())
         if not config.return_dict_in_generate:

@@ -86,19 +86,25 @@ class _Work:
         self.job = Job(output, flags | ({"raw": True} if arguments.raw else {}), is_resumed=self._file.num_done > 0)
 
     def answer(self, model: Any) -> int:
-        from hf_paged.engine.request import BadRequest, Request
+        from hf_paged.engine.request import BadRequest, DetailedRequest, Details
+        from hf_paged.models.errors import Unsupported
 
         tokenizer = load_tokenizer(self._arguments.model)
         self.job.use_model(self._arguments.model, str(model.dtype).removeprefix("torch."))
         if not self.rows:
             return _report_complete(self._arguments)
         prompts = [prompt_token_ids(row, tokenizer, self._arguments.raw) for row in self.rows]
-        requests = [Request(ids, tokenizer=tokenizer, **own) for ids, own in zip(prompts, self._settings, strict=True)]
         started = perf_counter()
         try:
+            # A row that ran into a table of positions would stop the job halfway, and again at every --resume.
+            details = Details(must_fit=model.engine.snapshot().model.max_positions is not None)
+            pairs = zip(prompts, self._settings, strict=True)
+            requests = [DetailedRequest(ids, details, tokenizer=tokenizer, **own) for ids, own in pairs]
             outcomes = model.engine.as_completed(requests, in_order=True)
         except BadRequest as refusal:
             raise self.rows[refusal.index].error(in_flag_terms(refusal.reason)) from refusal
+        except Unsupported as obstacle:
+            raise UserError(f"the engine cannot serve this model: {obstacle}") from obstacle
         except ValueError as error:
             raise UserError(in_flag_terms(error)) from error
         warn(*setting_warnings(self.rows, self._settings, self._flags, model.generation_config))
