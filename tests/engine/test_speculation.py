@@ -8,6 +8,7 @@ from transformers import DynamicCache, WatermarkingConfig
 
 import hf_paged
 from hf_paged import PagedConfig, Request
+from tests.models.test_lora import adapted
 from tests.recorder import Recorder
 from tests.tiny import (
     FUSED_KINDS,
@@ -232,3 +233,12 @@ def test_the_setting():
     assert paged.engine.stats().steps < 60
     with pytest.raises(ValueError, match="speculation must be one of"):
         hf_paged.patch(paged, PagedConfig(speculation=True))
+
+
+def test_a_guess_is_checked_with_its_own_rows_adapter():
+    models = [hf_paged.patch(adapted(), PagedConfig(speculation=mode)) for mode in ("auto", "off")]
+    requests = [Request(PROMPTS[0], adapter=name, logprobs=True, **LONG) for name in ("b", "__base__")]
+    guessed, plain = (model.engine.generate(requests) for model in models)
+    assert guessed == plain
+    assert plain[0] != plain[1]
+    assert_guessed(*models)
