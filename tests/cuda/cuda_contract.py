@@ -146,7 +146,7 @@ class CudaContract(KernelContract, AttentionCorners):
         output, replay = capture(lambda: ops.grouped_linear(hidden, starts, experts))
         starts[1:3] = torch.tensor([3, 4])
         replay()
-        expected = map(dense_linear, hidden.split([3, 1, 10]), map(Linear, *experts))
+        expected = map(dense_linear, hidden.split([3, 1, 10]), map(Linear, experts.weight, experts.bias))
         assert_close(output, torch.cat(list(expected)), dtype)
 
     @pytest.mark.parametrize("strides", STRIDES)

@@ -27,6 +27,7 @@ SAFE_LISTS = {"patching/overrides.py"}
 NOT_TRANSFORMERS = {
     *("_ArgumentGroup", "_exit", "_getframe", "_make", "_replace", "_asdict", "_fields"),  # Python's.
     *("_orig_mod", "_torchdynamo_orig_callable", "_is_fsdp_managed_module", "_hf_hook"),  # torch's and accelerate's.
+    *("_adapter_names_pre_forward_hook", "_enable_peft_forward_hooks", "_disable_adapters"),  # PEFT's.
     *("_stock_class", "_bias"),  # One of ours, and the end of a name.
     "_name_or_path",  # It is theirs, but we only leave it out of a comparison.
 }
