@@ -10,8 +10,9 @@ FORMATTED_SOURCES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -na
 demo: install
 	$(BIN)/hf-paged generate --model $(MODEL) --prompts examples/prompts.jsonl --max-new-tokens 64
 
+# Two processes of one thread each finish in about half the time of one with two.
 test: install
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 test-real-model: install
 	$(BIN)/pytest -m slow tests/test_real_model.py
