@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from transformers import Cache
 
 from hf_paged.models.attention import CACHE_ARGUMENTS
-from hf_paged.models.inspection import names_in
+from hf_paged.models.inspection import has_global_hooks, hook_ids, is_stock, names_in
 from hf_paged.models.mixins import stock_class
 from hf_paged.models.spec import MixerCall
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Step, current_step
+
+_MIN_CHUNK_SIZE = 16  # The scan's GPU kernels take powers of two from here on.
 
 
 def find_mixers(modules: list[nn.Module]) -> list[nn.Module]:
@@ -75,11 +77,25 @@ class Mixer(StandIn):
             return stock_cache if isinstance(argument, Cache) else argument
 
         adapters, step.adapters = step.adapters, step.adapters.at(rows)
-        result = self._module(*map(batched, args), **{name: batched(x) for name, x in kwargs.items()})
+        module = _with_fitted_chunks(self._module, rows.shape[1])
+        result = module(*map(batched, args), **{name: batched(x) for name, x in kwargs.items()})
         step.adapters = adapters
         for index, attribute, key, state in call.states:
             step.states[state][slots] = getattr(layers[index], attribute)[key].to(step.states[state].dtype)
         return result
+
+
+def _with_fitted_chunks(module: Any, length: int) -> Any:
+    """Mamba 2's scan pads its input to a whole chunk, often of 256 tokens, and takes time and memory by the chunk's
+    square. A smaller chunk gives the same result. Hooks must get the module itself, so with them it stays as it is."""
+    own, fitted = vars(module), max(_MIN_CHUNK_SIZE, 1 << (length - 1).bit_length())
+    if own.get("chunk_size", 0) <= fitted or "A_log" not in module._parameters:
+        return module
+    if "forward" in own or not is_stock(module) or hook_ids(module) or has_global_hooks():
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update(own, chunk_size=fitted)
+    return twin
 
 
 def _own_copy(layer: Any) -> Any:

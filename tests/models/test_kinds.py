@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from transformers.models.bamba import modeling_bamba
 
 import hf_paged
 from hf_paged import Request
@@ -96,6 +97,24 @@ def test_a_hook_on_a_mixer_applies(kind):
         layer = model.model.layers[0]
         getattr(layer, "conv" if kind == "lfm2" else "linear_attn").register_forward_hook(lambda _, __, output: -output)
     assert_matches_stock(stock, paged, PROMPTS, **LONG)
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_short_chunk_of_a_prompt_is_not_padded_to_mamba_2s_whole_chunk(hooked, monkeypatch):
+    stock = stock_model("bamba", mamba_chunk_size=64)
+    paged = hf_paged.patch(copy.deepcopy(stock), hf_paged.PagedConfig(max_batch_tokens=20))
+    mixer, seen, sizes = paged.model.layers[0].mamba, set(), set()
+    if hooked:
+        mixer.register_forward_hook(lambda module, *_: seen.add(module))
+    segment_sum = modeling_bamba.segment_sum
+    monkeypatch.setattr(modeling_bamba, "segment_sum", lambda x: sizes.add(x.shape[-1]) or segment_sum(x))
+    assert_matches_stock(stock, paged, PROMPTS, **LONG)
+
+    sizes.clear()
+    served(paged, **left_padded(PROMPTS[1:2]), **LONG)
+    assert max(sizes) == (64 if hooked else 32)
+    assert seen == ({mixer} if hooked else set())
+    assert mixer.chunk_size == 64
 
 
 def test_a_window_frees_the_blocks_behind_it():
