@@ -68,7 +68,8 @@ def test_the_longer_probe_admits_a_subclass_of_any_kind(kind):
     def forward(self, input_ids=None, attention_mask=None, position_ids=None, **options):
         return base.forward(self, input_ids, attention_mask=attention_mask, position_ids=position_ids, **options)
 
-    stock.__class__ = type("Subclass", (base,), {"forward": forward})
+    # Stock's generate() in transformers 5.17 knows a Mamba by the name of its class.
+    stock.__class__ = type(f"Own{base.__name__}", (base,), {"forward": forward})
     assert_matches_stock(stock, hf_paged.patch(copy.deepcopy(stock)), PROMPTS, **LONG)
 
 
