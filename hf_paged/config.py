@@ -23,6 +23,8 @@ class PagedConfig:
     frozen_weights: bool = False
     backend: Literal["auto", "cpu", "cuda", "reference"] = "auto"
     speculation: Literal["auto", "off"] = "auto"
+    cuda_graphs: bool = True
+    kv_cache_dtype: Literal["int8"] | None = None
 
     def __post_init__(self) -> None:
         if type(self.block_size) is not int or self.block_size not in [2**power for power in range(9)]:
@@ -37,6 +39,8 @@ class PagedConfig:
             ("speculation", ("auto", "off")),
             ("prefix_caching", (True, False)),
             ("frozen_weights", (True, False)),
+            ("cuda_graphs", (True, False)),
+            ("kv_cache_dtype", (None, "int8")),
         ):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {choices}, not {getattr(self, name)!r}")

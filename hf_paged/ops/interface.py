@@ -24,7 +24,9 @@ from hf_paged.ops.operands import (
     StateBatch,
     TopK,
 )
+from hf_paged.ops.quantized import QuantizedWeight
 
+_MAX_EXPANDED_WEIGHTS = 1 << 24  # A quantized head is multiplied in parts, so that it never stands whole in floats.
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "relu": functional.relu,
@@ -94,7 +96,16 @@ class Ops(ABC):
         return activated if factor is None else activated * factor
 
     def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
-        return functional.linear(hidden, linear.weight, linear.bias)
+        """A native backend may round `hidden` to 8 bits for a quantized weight, a row at a time."""
+        weight, bias, _ = linear
+        if not isinstance(weight, QuantizedWeight):
+            return functional.linear(hidden, weight, bias)
+        step = max(1, _MAX_EXPANDED_WEIGHTS // weight.shape[1])
+        parts = [
+            functional.linear(hidden, weight[rows].dequantize(), None if bias is None else bias[rows])
+            for rows in (slice(start, start + step) for start in range(0, len(weight), step))
+        ]
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
 
     def grouped_linear(self, hidden: Tensor, group_starts: Tensor, experts: Linear) -> Tensor:
         """Expert `e` multiplies rows `group_starts[e]:group_starts[e + 1]` of `hidden`. `group_starts` is int32."""

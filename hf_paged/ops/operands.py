@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from hf_paged.ops.quantized import Weight
+
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
@@ -102,7 +104,7 @@ class Linear(NamedTuple):
     """Either dimension of `weight` may be the dense one, and the other may have any stride: GPT-2 stores its weights
     transposed, and a part of a merged projection is a slice."""
 
-    weight: Tensor  # [out_features, in_features]; for experts [num_experts, out_features, in_features]
+    weight: Weight  # [out_features, in_features]; for experts [num_experts, out_features, in_features]
     bias: Tensor | None  # [out_features]; for experts [num_experts, out_features]
     # What each LoRA adapter adds to the product, by name. None stands for the active ones. Only a layer stack and
     # `low_rank.add_adapters` apply them, and experts have none.

@@ -10,10 +10,11 @@ from torch import Tensor
 from hf_paged.ops import checks
 from hf_paged.ops.cpu.structs import MAX_PROJECTIONS, is_transposed
 from hf_paged.ops.operands import DTYPES, MLP, Experts, Layer, Linear, SelfAttention
+from hf_paged.ops.quantized import QuantizedWeight
 
 
 def is_native(like: Tensor) -> bool:
-    return like.is_cpu and like.dtype in DTYPES
+    return isinstance(like, Tensor) and like.is_cpu and like.dtype in DTYPES
 
 
 def can_read_linear(linear: Linear, like: Tensor, num_dims: int = 2) -> bool:
@@ -51,7 +52,7 @@ def aliased(description: Any) -> Any:
 
     Whoever keeps addresses must hold these and not the parameters: assigning to a parameter's `data` frees its memory.
     """
-    if isinstance(description, Tensor):
+    if isinstance(description, Tensor | QuantizedWeight):
         return description.detach()
     if not isinstance(description, tuple | list):
         return description
