@@ -12,6 +12,8 @@ from torch import Tensor
 
 from hf_paged.decoding.beam_ranking import Ranking, rank
 from hf_paged.decoding.choice import Candidates, TokenQuery, random_bits
+from hf_paged.decoding.grammar.masks import allows, apply_masks
+from hf_paged.decoding.grammar.matching import dead_end
 from hf_paged.decoding.sampling_params import FinishReason, SamplingParams
 from hf_paged.decoding.slices import row_slices
 from hf_paged.decoding.step import Step
@@ -19,6 +21,7 @@ from hf_paged.decoding.strategy import Continuation, DecodingStrategy, OutputRow
 
 # Stock adds this to the score of a beam that only fills a place. It is finite, so it still beats a banned token.
 _FILLER = -1e9
+_LOWEST_REAL_TOTAL = _FILLER / 2
 # Merging each beam's own best tokens in Python is quadratic in the width. It is the quicker way while they are few in
 # all, or on a CPU while each beam's are a small share of the vocabulary, which it saves us from passing over again.
 _MAX_MERGED = 256
@@ -67,7 +70,7 @@ class BeamSearch(DecodingStrategy):
             rules.num_beams * rules.num_candidates <= _MAX_MERGED
             or (logits.is_cpu and rules.num_candidates <= logits.shape[1] * _MAX_MERGED_SHARE)
         )
-        self._is_raw = merges and not (params.process or params.keep_scores or params.keep_logits)
+        self._is_raw = merges and not (params.process or self.positions or params.keep_scores or params.keep_logits)
         if not self._is_raw:
             scores = logits[first_row : first_row + num_rows]
             self._process(scores)
@@ -86,6 +89,8 @@ class BeamSearch(DecodingStrategy):
             self._keep(self.logits, scores)
         for rows in row_slices(scores):
             rows.copy_(rows.log_softmax(-1))
+        if self.positions:
+            apply_masks(scores, self.positions.masks())
         if params.process:
             params.process.apply(scores)
         if params.keep_scores:
@@ -121,6 +126,8 @@ class BeamSearch(DecodingStrategy):
             ranking = Ranking(*(list(chain(*columns)) for columns in zip(*per_prompt, strict=True)))
         parents = [self._places[row] for row in ranking.rows] if self.params.stop else None
         reasons = self._finish_reasons(Step(ranking.token_ids, parents))
+        if self.positions:
+            self._strike_forbidden(ranking)
         totals = ranking.totals
         if any(reasons):  # A candidate that stopped runs on only to fill a place.
             totals = [total + _FILLER if reason else total for total, reason in zip(totals, reasons, strict=True)]
@@ -132,18 +139,34 @@ class BeamSearch(DecodingStrategy):
             if self._done[index]:
                 continue
             finished = self._finished[index]
-            self._retire(finished, ranking, own, reasons)
-            if all(reasons[own.start : own.stop]) or not self._may_improve(finished, totals[running[0]]):
+            # Stock's fillers would not fit a grammar, so there they are neither returned nor waited for.
+            has_grammar, best_running = self.prompts[index].grammar is not None, totals[running[0]]
+            self._retire(finished, ranking, own, reasons, has_grammar)
+            is_spent = all(reasons[own.start : own.stop]) or (has_grammar and best_running < _LOWEST_REAL_TOTAL)
+            if is_spent or not self._may_improve(finished, best_running):
                 self._done[index] = True
-                # Constraints can leave fewer hypotheses than were asked for.
-                fillers = running[: max(0, self.params.num_returned - len(finished))]
-                finished += [self._finish(ranking, place, _FILLER, "length") for place in fillers]
+                # Bans can leave fewer hypotheses than were asked for.
+                num_missing = max(0, self.params.num_returned - len(finished))
+                if not has_grammar:
+                    finished += [self._finish(ranking, place, _FILLER, "length") for place in running[:num_missing]]
+                elif finished:
+                    finished += finished[-1:] * num_missing
+                else:
+                    raise dead_end()
         if all(self._done):
             self.outputs = [row for index in range(len(self.prompts)) for row in self._best_rows(index)]
             self._last = totals, ranking.rows
             return []
         self._places, self._totals = places, [totals[place] for place in places]
         return self._run_on(ranking, places)
+
+    def _strike_forbidden(self, ranking: Ranking) -> None:
+        """A processor may have lifted a grammar's ban. That may stand only for an EOS."""
+        assert self.positions
+        for place, (row, token_id) in enumerate(zip(ranking.rows, ranking.token_ids, strict=True)):
+            position = self.positions.rows[row]
+            if position and not (allows(position.mask, token_id) or token_id in self.params.eos_ids):
+                ranking.totals[place] = -inf
 
     def last_parents(self) -> Tensor:
         """The rows that would have run on after the end, by which stock reorders its cache once more. In float32 the
@@ -169,15 +192,23 @@ class BeamSearch(DecodingStrategy):
         self.sources = list(range(len(continuations)))
         if self.params.process:
             self.params.process.follow(Step(token_ids, rows))
+        if self.positions:
+            pairs = zip(token_ids, self._totals, strict=True)
+            self.positions.follow([token if total > _LOWEST_REAL_TOTAL else None for token, total in pairs], rows)
         return continuations
 
     def _retire(
-        self, finished: list[_Finished], ranking: Ranking, own: range, reasons: list[FinishReason | None]
+        self,
+        finished: list[_Finished],
+        ranking: Ranking,
+        own: range,
+        reasons: list[FinishReason | None],
+        skips_fillers: bool,
     ) -> None:
         """Keep the best of those that stopped among a prompt's candidates, which are at the places `own`."""
         rules = self._rules
         for place in own[: rules.num_beams]:
-            if reason := reasons[place]:
+            if (reason := reasons[place]) and not (skips_fillers and ranking.totals[place] < _LOWEST_REAL_TOTAL):
                 score = ranking.totals[place] / self.num_steps**rules.length_penalty
                 finished.append(self._finish(ranking, place, score, reason))
         finished.sort(key=attrgetter("score"), reverse=True)
@@ -186,7 +217,7 @@ class BeamSearch(DecodingStrategy):
     def _finish(self, ranking: Ranking, place: int, score: float, reason: FinishReason) -> _Finished:
         row = ranking.rows[place]
         tokens = self._tokens[row] + array("i", [ranking.token_ids[place]])
-        return _Finished(score, tokens, row, ranking.logprobs[place], reason)
+        return _Finished(score, tokens, row, ranking.logprobs[place], self._judge_end(row, reason))
 
     def _may_improve(self, finished: list[_Finished], best_running: float) -> bool:
         rules = self._rules

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from hf_paged.decoding.grammar.masks import apply_masks
 from hf_paged.decoding.largest import kth_largest, largest
 from hf_paged.decoding.repetition import penalize
 from hf_paged.decoding.sampling_params import SamplingParams
@@ -38,6 +39,7 @@ class TokenQuery:
     banned: tuple[int, ...] = ()
     repetition_penalty: float = 1.0
     penalized: "array[int] | None" = None  # int64 token ids
+    mask: bytes | None = None  # The tokens that its grammar allows.
 
 
 class Candidates(NamedTuple):
@@ -139,6 +141,7 @@ def _penalize_and_ban(logits: Tensor, queries: list[TokenQuery]) -> None:
         penalize(logits, np.concatenate(rows), penalty)
     if banned := [row * vocab_size + token_id for row, query in enumerate(queries) for token_id in query.banned]:
         logits.view(-1).index_fill_(0, torch.tensor(banned, device=logits.device), -inf)
+    apply_masks(logits, [query.mask for query in queries])
 
 
 class _Draws:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from hf_paged.decoding.choice import Candidates, TokenQuery, uniforms
+from hf_paged.decoding.grammar.masks import allows, apply_masks
+from hf_paged.decoding.grammar.matching import Positions, dead_end
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.slices import row_slices
 from hf_paged.decoding.step import Step
@@ -37,6 +39,9 @@ class Sampler(DecodingStrategy):
             self._list_prompts()
         if params.process or params.top_n or params.keep_scores or params.keep_logits:
             self._process(logits[first_row : first_row + len(self._live)])
+        elif self.positions:
+            for query, mask in zip(self._queries, self.positions.masks(), strict=True):
+                query.mask = mask
         queries, banned = [self._queries[row] for row in self._live], params.banned_at(self.num_steps)
         if params.min_new_tokens:
             for query in queries:
@@ -52,7 +57,8 @@ class Sampler(DecodingStrategy):
         like distribution tends to give the same token."""
         params, row, step = self.params, self._live[0], self.num_steps + num_ahead
         uniform = 0.0 if params.seed is None else uniforms(params.seed, [self._streams[row]], step)[0]
-        return replace(self._queries[row], normalized=True, uniform=uniform, banned=params.banned_at(step))
+        mask = self.positions.masks()[row] if self.positions and not num_ahead else None
+        return replace(self._queries[row], normalized=True, uniform=uniform, banned=params.banned_at(step), mask=mask)
 
     def _list_prompts(self) -> None:
         in_prompts = [set(prompt.token_ids) for prompt in self.prompts]
@@ -69,10 +75,12 @@ class Sampler(DecodingStrategy):
             scores[self._live] = live_logits
         if params.keep_logits:
             self._keep(self.logits, scores)
+        if self.positions:  # It comes first, so that top-k and its like choose among the tokens that are allowed.
+            apply_masks(scores, self.positions.masks())
         if params.process:
             params.process.apply(scores)
-            if scores is not live_logits:
-                torch.index_select(scores, 0, torch.tensor(self._live, device=scores.device), out=live_logits)
+        if scores is not live_logits:
+            torch.index_select(scores, 0, torch.tensor(self._live, device=scores.device), out=live_logits)
         if params.keep_scores:
             self._keep(self.scores, scores)
         if params.top_n:
@@ -88,6 +96,8 @@ class Sampler(DecodingStrategy):
 
     def advance(self, picks: list[Candidates]) -> list[Continuation]:
         pad_id = self.params.pad_id
+        if self.positions:
+            self._check_allowed(self.positions, picks)
         if not self.num_steps:  # A prompt's samples part here, so all but the first need an array of their own.
             for row, output in enumerate(self.outputs):
                 if row % self.rows_per_prompt:
@@ -117,7 +127,8 @@ class Sampler(DecodingStrategy):
         going, continuations = [], []
         for row, source in zip(self._live, self.sources, strict=True):
             output = self.outputs[row]
-            output.finish_reason = output.finish_reason or reasons[row]
+            if output.finish_reason is None and (reason := reasons[row]):
+                output.finish_reason = self._judge_end(row, reason)
             if output.finish_reason is None or pad_id is None:
                 going.append(row)
                 continuations.append((source, output.tokens))
@@ -125,5 +136,15 @@ class Sampler(DecodingStrategy):
             return []
         if going and self.params.process:
             self.params.process.follow(step)
+        if going and self.positions:
+            self.positions.follow([None if reason else token for token, reason in zip(newest, reasons, strict=True)])
         self._live, self.sources = going, list(range(len(going)))
         return continuations
+
+    def _check_allowed(self, positions: Positions, picks: list[Candidates]) -> None:
+        """A row whose tokens are all banned still gets one. A processor may force one too, but only an EOS."""
+        for row, ((token_id, *_), (score, *_), _) in zip(self._live, picks, strict=True):
+            if position := positions.rows[row]:
+                is_welcome = allows(position.mask, token_id) or token_id in self.params.eos_ids
+                if not (is_welcome and score > -inf):
+                    raise dead_end()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from hf_paged.decoding.choice import Candidates, TokenQuery
+from hf_paged.decoding.grammar.matching import Grammar, Positions
 from hf_paged.decoding.sampling_params import FinishReason, SamplingParams
 from hf_paged.decoding.step import Step
 
@@ -30,6 +31,7 @@ class Prompt:
         self.embeddings = embeddings
         self.index = index  # Its place in the call, which picks its random streams.
         self.adapter: str | None = None  # The name of its LoRA adapter, unless that is the active one.
+        self.grammar: Grammar | None = None  # What its continuations must fit.
         self.tokens = ids if embeddings is None else array("i", [0]) * len(embeddings)
         self._ids, self._num_ids, self._length = ids, len(ids), len(self.tokens)
 
@@ -76,6 +78,9 @@ class DecodingStrategy(ABC):
         self.on_step: Callable[[list[int]], None] | None = None  # Gets each step's tokens, finished rows padded.
         self.scores: list[Tensor] = []
         self.logits: list[Tensor] = []
+        self.positions: Positions | None = None  # Where each row stands in its grammar, if any prompt has one.
+        if any(prompt.grammar for prompt in prompts):
+            self.positions = Positions([prompts[source].grammar for source in self.sources])
 
     @abstractmethod
     def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
@@ -88,6 +93,13 @@ class DecodingStrategy(ABC):
     def _keep(self, kept: list[Tensor], tensor: Tensor) -> None:
         del kept[self.num_steps :]  # A step that ran out of memory is asked again.
         kept.append(tensor.clone())
+
+    def _judge_end(self, row: int, reason: FinishReason) -> FinishReason:
+        """Under a grammar, "eos_token" promises a whole answer. But an EOS may be forced, or be ordinary text too."""
+        position = self.positions and self.positions.rows[row]
+        if reason != "eos_token" or not position or position.is_complete():
+            return reason
+        return "length" if self.num_steps >= self.params.max_new_tokens else "stop_sequence"
 
     def _finish_reasons(self, step: Step) -> list[FinishReason | None]:
         """Why each row of the step ends, if it does."""

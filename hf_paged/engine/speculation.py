@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from hf_paged.decoding.ngram_drafter import MAX_SAMPLES, NGramDrafter
+from hf_paged.decoding.grammar.matching import Position
+from hf_paged.decoding.ngram_drafter import MAX_SAMPLES, Guess, NGramDrafter
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.sampler import Sampler
 from hf_paged.decoding.strategy import OutputRow
@@ -90,6 +91,9 @@ def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
         if isinstance(request.drafter, NGramDrafter):
             limit = min(MAX_ROWS - num_rows, request.room_for_draft())
             guesses = request.drafter.draft(request.sequences[0].tokens, limit, costs.per_row)
+            if position := _position(request):
+                forced = [Guess(token_id, 1.0) for token_id in position.forced_tokens()[:limit]]
+                guesses = forced or guesses[: position.num_allowed([guess.token_id for guess in guesses])]
             offers += [(chance, index, token_id) for token_id, chance in guesses]
     # Chances fall along a draft and the sort is stable, so each request gets the start of its own.
     offers.sort(key=lambda offer: -offer[0])
@@ -97,6 +101,12 @@ def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
     for _, index, token_id in offers[: costs.num_worthwhile(num_rows, [chance for chance, _, _ in offers])]:
         drafts.setdefault(index, []).append(token_id)
     return drafts
+
+
+def _position(request: RequestState) -> Position | None:
+    """Where the request's one row that is still going stands in its grammar."""
+    positions = request.strategy.positions
+    return next(filter(None, positions.rows), None) if positions else None
 
 
 def _looked_up(ready: Ready) -> Drafts:
@@ -109,6 +119,9 @@ def _looked_up(ready: Ready) -> Drafts:
 
 def _attach(drafts: Drafts, scheduler: Scheduler[RequestState], output: SchedulerOutput[RequestState]) -> None:
     for index, draft in drafts.items():
-        eos_ids = output.chunks[index].group.strategy.params.eos_ids
+        request = output.chunks[index].group
+        if position := _position(request):
+            draft = draft[: position.num_allowed(draft)]
+        eos_ids = request.strategy.params.eos_ids
         end = next((place for place, token_id in enumerate(draft) if token_id in eos_ids), len(draft))
         scheduler.add_draft(output, index, draft[:end])  # Nothing follows an EOS, so it needs no row.

@@ -22,6 +22,8 @@ from hf_paged.models.mixins import Redirected, stock_class
 from hf_paged.models.step import current_step
 from hf_paged.notices import warn
 from hf_paged.patching.adapter_names import take_names, watch_peft
+from hf_paged.patching.constrained_fallback import run_constrained
+from hf_paged.patching.constraints import current_constraints, taking_constraints
 from hf_paged.patching.loop_call import LoopCall
 from hf_paged.patching.overrides import Overrides
 from hf_paged.patching.padded_call import PaddedCall
@@ -104,7 +106,7 @@ class PagedGeneration(Redirected):
 
     @wraps(GenerationMixin.generate)
     def generate(self, *args: Any, **kwargs: Any) -> Any:
-        with take_names(self, kwargs):
+        with take_names(self, kwargs), taking_constraints(kwargs):
             if rehearsing := rehearsal.get():
                 return rehearsing.holding_errors(self._paged_generate, args, kwargs)
             return self._paged_generate(args, kwargs)
@@ -124,7 +126,7 @@ class PagedGeneration(Redirected):
     @_replacement
     def _get_deprecated_gen_repo(self, *args: Any, **kwargs: Any) -> str | None:
         if repo := self._stock._get_deprecated_gen_repo(*args, **kwargs):
-            self._fall_back(f"this decoding mode lives in {repo}; use greedy decoding, sampling or beam search")
+            self._leave_loops(f"this decoding mode lives in {repo}; use greedy decoding, sampling or beam search")
         return repo
 
     @_replacement
@@ -159,13 +161,15 @@ class PagedGeneration(Redirected):
         if isinstance(inputs, Tensor) and not inputs.numel() and kwargs.get("inputs_embeds") is None:
             raise ValueError(f"the prompt is empty (input_ids has shape {tuple(inputs.shape)}); give at least 1 token")
         if cause := self._incompatibility or _bypass(kwargs):
-            self._fall_back(cause)
+            self._leave_loops(cause)
             return self._stock.generate(*args, **kwargs)
         if deferring := deferral.get():
             deferring.num_calls += 1
         counters = self._paged_client.counters
         before = counters.steps, counters.fallbacks
         outputs = self._stock.generate(*args, **kwargs)
+        if (constraints := current_constraints.get()) and not constraints.has_reached_loop:
+            raise constraints.refusal(OWN_LOOP)
         # Anything else may be a stream, whose tokens are still to come.
         is_complete = isinstance(outputs, Tensor | ModelOutput) and not (deferring or rehearsal.get())
         if is_complete and (counters.steps, counters.fallbacks) == before and "generate" in Overrides(self).names:
@@ -181,14 +185,23 @@ class PagedGeneration(Redirected):
         generation_config: Any,
         **arguments: Any,
     ) -> Any:
-        asked = LoopCall(self, loop, input_ids, logits_processor, stopping_criteria, generation_config, arguments)
+        grammars = []
+        if constraints := current_constraints.get():
+            constraints.has_reached_loop = True
+            num_prompts = len(input_ids) // max(generation_config.num_beams, generation_config.num_return_sequences)
+            grammars = constraints.compile(num_prompts, self.config.get_text_config().vocab_size, generation_config)
+        asked = LoopCall(
+            self, loop, input_ids, logits_processor, stopping_criteria, generation_config, arguments, grammars
+        )
         if rehearsing := rehearsal.get():
             return rehearsing.take(asked)
         deferring = deferral.get()
         try:
             snapshot, call = asked.plan(self.engine, deferring.snapshot if deferring else None)
         except Unsupported as obstacle:
-            self._fall_back(str(obstacle))
+            # Stock would show the constraint to the assistant, in tokens of another vocabulary.
+            is_beyond_reach = arguments.get("assistant_tokenizer") is not None
+            (self._leave_loops if is_beyond_reach else self._fall_back)(str(obstacle))
             call = None
         # `max_time` would count the wait for other inputs. Token healing makes calls of its own, and reads them.
         can_wait = call and not call.is_lockstep and generation_config.max_time is None
@@ -199,11 +212,19 @@ class PagedGeneration(Redirected):
         try:
             if call is None:
                 stock_loop = getattr(self._stock, loop)
+                if any(grammars):
+                    return run_constrained(stock_loop, asked)
                 return stock_loop(input_ids, logits_processor, stopping_criteria, generation_config, **arguments)
             with call.submitted():
                 return call.wait()
         finally:
             deferral.reset(token)
+
+    def _leave_loops(self, cause: str) -> None:
+        """Fall back to code that no constraint can be handed to."""
+        if constraints := current_constraints.get():
+            raise constraints.refusal(cause)
+        self._fall_back(cause)
 
     def _fall_back(self, cause: str) -> None:
         if rehearsal.get():

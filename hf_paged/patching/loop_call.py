@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from hf_paged.decoding.grammar.matching import Grammar
 from hf_paged.engine.engine import Engine
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.models.errors import Unsupported
@@ -26,6 +27,7 @@ class LoopCall:
     criteria: Any
     config: Any
     arguments: dict[str, Any]
+    grammars: list[Grammar | None]  # One for each prompt, or none at all.
 
     def plan(self, engine: Engine, earlier: ModelSnapshot | None = None) -> tuple[ModelSnapshot, PaddedCall]:
         """Runs no step. Raises `Unsupported` if stock must take the call."""
@@ -38,7 +40,7 @@ class LoopCall:
         snapshot = engine.snapshot(earlier)
         assistant, width = find_assistant(engine, snapshot, self.config, self.arguments), self.input_ids.shape[1]
         builder = RequestBuilder(snapshot, self.config, processors, self.criteria, width, assistant=assistant)
-        return snapshot, PaddedCall(engine, builder, self.input_ids, self.arguments)
+        return snapshot, PaddedCall(engine, builder, self.input_ids, self.arguments, self.grammars)
 
     def _check_repeats(self, overrides: Overrides) -> None:
         """Stock repeats each prompt for its beams or samples, and the engine reads only the first of those rows."""

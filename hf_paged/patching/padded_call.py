@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.generation import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
 from hf_paged.decoding.beam_search import BeamSearch
+from hf_paged.decoding.grammar.matching import Grammar
 from hf_paged.decoding.strategy import Prompt
 from hf_paged.distributed.shard import shard_of
 from hf_paged.engine.engine import Engine
@@ -17,6 +18,7 @@ from hf_paged.models.attention import CACHE_ARGUMENTS
 from hf_paged.models.errors import Unsupported
 from hf_paged.patching.adapter_names import names_by_prompt
 from hf_paged.patching.batch_view import BatchView
+from hf_paged.patching.constraints import warn_if_cut_short
 from hf_paged.patching.hidden_states import padded_hidden_states, with_earlier_tokens
 from hf_paged.patching.request_builder import RequestBuilder
 from hf_paged.patching.stock_cache import StockCache
@@ -37,7 +39,14 @@ _MODALITY_ARGUMENTS = ("token_type_ids", "mm_token_type_ids")
 class PaddedCall:
     """Raises `Unsupported` before any work if stock must take the call."""
 
-    def __init__(self, engine: Engine, builder: RequestBuilder, input_ids: Tensor, arguments: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        builder: RequestBuilder,
+        input_ids: Tensor,
+        arguments: dict[str, Any],
+        grammars: list[Grammar | None],
+    ) -> None:
         _check_arguments(arguments, engine.model.config)
         self._engine = engine
         self._builder = builder
@@ -60,6 +69,9 @@ class PaddedCall:
         prompts, prompt_ids = _unpad(input_ids, self._embeddings, self._mask, repeats), input_ids[::repeats]
         for prompt, name in zip(prompts, names_by_prompt(engine.model, len(prompts), repeats) or (), strict=False):
             prompt.adapter = name
+        for prompt, grammar in zip(prompts, grammars, strict=False):
+            prompt.grammar = grammar
+        self._grammars = grammars
         self._cache = self._stock_cache(next((arguments[name] for name in CACHE_ARGUMENTS if name in arguments), None))
         self._keeps_hidden_states = config.return_dict_in_generate and config.output_hidden_states
         if self._keeps_hidden_states and shard_of(engine.model):
@@ -156,6 +168,9 @@ class PaddedCall:
     def _outputs(self) -> Any:
         config, eos_ids = self._builder.config, self._builder.eos_ids
         rows = [row for request in self._requests for row in request.strategy.outputs]
+        per_prompt = config.num_return_sequences
+        constrained = [row for index, row in enumerate(rows) if self._grammars and self._grammars[index // per_prompt]]
+        warn_if_cut_short(row.finish_reason == "eos_token" for row in constrained)
         prompt_rows, fill = self._input_ids, self._pad_id or 0
         if is_beams := config.num_beams > 1:
             prompt_rows = prompt_rows[:: config.num_beams].repeat_interleave(config.num_return_sequences, dim=0)

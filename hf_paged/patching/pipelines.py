@@ -9,7 +9,9 @@ from typing import Any
 import transformers
 
 from hf_paged.config import PagedConfig
+from hf_paged.decoding.grammar.notation import CONSTRAINTS
 from hf_paged.notices import warn
+from hf_paged.patching.constraints import Constraints
 from hf_paged.patching.generation import Deferral, deferral
 from hf_paged.patching.overrides import Overrides
 from hf_paged.patching.padded_call import PaddedCall
@@ -34,6 +36,13 @@ def pipeline(
 class TextGenerationPipeline(transformers.TextGenerationPipeline):
     """Stock's `forward` runs twice for an input: once to prepare its call, and once to package that call's outputs."""
 
+    def _forward(self, model_inputs: Any, **arguments: Any) -> Any:
+        if dealer := arguments.pop("dealer", None):
+            arguments |= dealer.deal(len(model_inputs["input_ids"]))
+        if any(arguments.get(name) is not None for name in CONSTRAINTS):
+            arguments.setdefault("tokenizer", self.tokenizer)
+        return super()._forward(model_inputs, **arguments)
+
     def get_iterator(
         self,
         inputs: Any,
@@ -43,6 +52,8 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
         forward_params: dict[str, Any],
         postprocess_params: dict[str, Any],
     ) -> Any:
+        if constraints := Constraints.take_from(forward_params := dict(forward_params)):
+            forward_params["dealer"] = _Dealer(constraints, len(inputs) if isinstance(inputs, Sized) else None)
         params = preprocess_params, forward_params, postprocess_params
         if not _can_defer(self.model) or any(forward_params.get(name) for name in _LOCKSTEP_ARGUMENTS):
             return super().get_iterator(inputs, num_workers, batch_size, *params)
@@ -85,6 +96,8 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
     ) -> Generator[tuple[Any, Any], None, None]:
         """Each input with its call, its finished outputs, or the error to raise when its turn comes."""
         state = Deferral()
+        if "dealer" in forward:  # Each pass over the inputs starts at the first constraint.
+            forward = forward | {"dealer": copy(forward["dealer"])}
         try:
             for item in inputs:
                 model_inputs, state.call, state.num_calls = self.preprocess(item, **preprocess), None, 0
@@ -100,7 +113,23 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
     def _package(self, model_inputs: Any, outputs: Any, forward: dict[str, Any]) -> Any:
         pipe = copy(self)
         pipe.model = _Answered(self.model, outputs)
-        return pipe.forward(copy(model_inputs), **forward)
+        return pipe.forward(copy(model_inputs), **forward | {"dealer": None})
+
+
+class _Dealer:
+    """Hands each call of `generate()` the constraints of its own inputs."""
+
+    def __init__(self, constraints: Constraints, num_inputs: int | None) -> None:
+        if num_inputs is not None:
+            constraints.check_count(num_inputs)
+        self._constraints = constraints
+        self._num_inputs = num_inputs
+        self._num_dealt = 0
+
+    def deal(self, count: int) -> dict[str, Any]:
+        start = self._num_dealt % self._num_inputs if self._num_inputs else self._num_dealt
+        self._num_dealt += count
+        return self._constraints.of_prompts(start, start + count)
 
 
 class _Answered:

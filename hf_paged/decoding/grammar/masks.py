@@ -1,0 +1,41 @@
+"""Token masks, which have a bit for each token, and applying those of many rows at once."""
+
+from collections.abc import Sequence
+from functools import cache
+from itertools import groupby
+from math import inf
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from hf_paged.decoding.slices import rows_per_slice
+
+
+def allows(mask: bytes, token_id: int) -> bool:
+    return 0 <= token_id < 8 * len(mask) and bool(mask[token_id >> 3] >> (token_id & 7) & 1)
+
+
+def apply_masks(scores: Tensor, masks: Sequence[bytes | None]) -> None:
+    """Ban in each row of `scores` what its mask forbids. The masks reach the device in one copy, still as bits."""
+    vocab_size = scores.shape[1]
+    width = -(-vocab_size // 8)
+    if not (joined := bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks if mask)):
+        return
+    packed = torch.frombuffer(joined, dtype=torch.uint8).view(-1, width).to(scores.device)
+    table, size, row, num_done = _ceilings(scores.device, scores.dtype), rows_per_slice(scores), 0, 0
+    for is_masked, run in groupby(masks, bool):
+        num_rows = len(list(run))
+        for rows in scores[row : row + num_rows].split(size) if is_masked else ():
+            ceilings = table.index_select(0, packed[num_done : num_done + len(rows)].flatten().int())
+            # On a CPU this is vector code, and `masked_fill_` is not.
+            rows.clamp_(max=ceilings.view(len(rows), -1)[:, :vocab_size])
+            num_done += len(rows)
+        row += num_rows
+
+
+@cache
+def _ceilings(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """For each value of a mask's byte, the highest score that its eight tokens may have."""
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return torch.from_numpy(np.where(bits, inf, -inf)).to(device, dtype)
