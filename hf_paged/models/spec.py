@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from hf_paged.ops.operands import AttentionParams
+from hf_paged.ops.operands import SCALE_BYTES, AttentionParams
 from hf_paged.ops.selfcheck import HeadShape
 
 
@@ -69,17 +69,23 @@ class CacheLayout:
     block_size: int
     window: int
     states: tuple[StateSpec, ...]
+    is_int8: bool = False  # Whether keys and values are stored in 8 bits. States never are.
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.int8 if self.is_int8 else self.dtype
 
     @property
     def devices(self) -> set[torch.device]:
         return {part.device for part in self.layers + self.states}
 
     def block_shape(self, layer: CacheLayer) -> tuple[int, int, int]:
-        return layer.shape.num_kv_heads, self.block_size, layer.shape.key_dim + layer.shape.value_dim
+        width = layer.shape.key_dim + layer.shape.value_dim + (SCALE_BYTES if self.is_int8 else 0)
+        return layer.shape.num_kv_heads, self.block_size, width
 
     def block_bytes_on(self, device: torch.device) -> int:
         shapes = (self.block_shape(layer) for layer in self.layers if layer.device == device)
-        return sum(heads * tokens * width for heads, tokens, width in shapes) * self.dtype.itemsize
+        return sum(heads * tokens * width for heads, tokens, width in shapes) * self.stored_dtype.itemsize
 
     def state_bytes_on(self, device: torch.device) -> int:
         return sum(prod(state.shape) * state.dtype.itemsize for state in self.states if state.device == device)

@@ -58,7 +58,7 @@ class Ops(ABC):
     ) -> Tensor:  # fmt: skip
         """Rotate the key, store key and value in their slots, and return the rotated query.
 
-        All three are `[num_tokens, heads, key_dim or value_dim]`, in the cache's dtype.
+        All three are `[num_tokens, heads, key_dim or value_dim]`, in `blocks.dtype_of(layer)`.
         """
 
     @abstractmethod

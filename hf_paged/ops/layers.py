@@ -86,7 +86,8 @@ def _attend(
     rope: Rope | None,
 ) -> Tensor:  # fmt: skip
     layer = attention.cache_layer
-    key_dim, (_, num_kv_heads, _, width) = blocks.key_dims[layer], blocks.layers[layer].shape
+    key_dim, num_kv_heads = blocks.key_dims[layer], blocks.layers[layer].shape[1]
+    width = key_dim + blocks.value_dim(layer)
     parts: Sequence[Tensor] = [multiply(hidden, projection) for projection in attention.projections]
     if len(parts) != 3 or attention.interleaved:
         merged = parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=1)

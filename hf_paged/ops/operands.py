@@ -10,6 +10,7 @@ from torch import Tensor
 from hf_paged.ops.quantized import Weight
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+SCALE_BYTES = 4  # Of one token and head in an int8 cache.
 
 Activation = Literal["silu", "relu", "gelu", "gelu_tanh"]
 
@@ -19,13 +20,25 @@ class KVBlocks:
 
     The order of the elements inside a block is the backend's own, so only its `write_kv` and `read_kv` can address a
     token. Unwritten slots hold anything, NaN included. Layers may differ in their heads, widths and devices.
+
+    An int8 layer is `SCALE_BYTES` wider. It stands for keys and values of `dtype`: each head of a token's key, and of
+    its value, is the nearest multiples of a bfloat16 scale, the least that is at least its largest magnitude / 127.
     """
 
-    def __init__(self, layers: Sequence[Tensor], key_dims: Sequence[int]) -> None:
+    def __init__(self, layers: Sequence[Tensor], key_dims: Sequence[int], dtype: torch.dtype | None = None) -> None:
         self.layers = list(layers)
         self.key_dims = list(key_dims)
+        self._dtype = dtype
         self.checked: dict[int, Any] = {}  # What a backend has found out about a layer's tensor, until it is replaced.
         self._addresses: dict[torch.device, Tensor] = {}
+
+    def dtype_of(self, layer: int) -> torch.dtype:
+        """Of the queries, keys and values that go in and come out."""
+        return self._dtype or self.layers[layer].dtype
+
+    def value_dim(self, layer: int) -> int:
+        cache = self.layers[layer]
+        return cache.shape[-1] - self.key_dims[layer] - (SCALE_BYTES if cache.dtype == torch.int8 else 0)
 
     def replace(self, layer: int, tensor: Tensor) -> None:
         self.checked.pop(layer, None)

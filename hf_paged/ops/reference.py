@@ -41,24 +41,45 @@ class ReferenceOps(Ops):
         cache = blocks.layers[layer]
         block_size, stored = cache.shape[2], _plan(batch).stored_tokens
         slots = batch.slots[stored].long()
-        cache[slots // block_size, :, slots % block_size] = torch.cat((key[stored], value[stored]), dim=2)
+        cache[slots // block_size, :, slots % block_size] = _joined(key[stored], value[stored], cache.dtype)
         return query
 
     def read_kv(self, blocks: KVBlocks, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
-        cache, key_dim = blocks.layers[layer], blocks.key_dims[layer]
-        both = cache[slots // cache.shape[2], :, slots % cache.shape[2]]
-        return both[..., :key_dim], both[..., key_dim:]
+        cache = blocks.layers[layer]
+        return _split(cache[slots // cache.shape[2], :, slots % cache.shape[2]], blocks, layer)
 
     def attention(
         self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
     ) -> Tensor:
-        cache, key_dim = blocks.layers[layer], blocks.key_dims[layer]
-        output = query.new_zeros((*query.shape[:2], cache.shape[3] - key_dim))
+        cache = blocks.layers[layer]
+        output = query.new_zeros((*query.shape[:2], blocks.value_dim(layer)))
         for bucket in _buckets(batch, cache.shape[2], params):
-            key, value = cache[bucket.blocks, :, bucket.offsets].transpose(1, 2).tensor_split([key_dim], dim=3)
+            key, value = _split(cache[bucket.blocks, :, bucket.offsets].transpose(1, 2), blocks, layer)
             attended = _attend(query[bucket.tokens].transpose(1, 2), key, value, bucket, params)
             output[bucket.tokens] = attended.transpose(1, 2).to(output.dtype)
         return output
+
+
+def _joined(key: Tensor, value: Tensor, dtype: torch.dtype) -> Tensor:
+    """As the cache stores them: side by side, and in an int8 one followed by their scales."""
+    if dtype != torch.int8:
+        return torch.cat((key, value), dim=-1)
+    parts, scales = [], []
+    for heads in (key.float(), value.float()):
+        exact = heads.abs().amax(-1, keepdim=True).clamp_min(1e-30) / 127
+        rounded_up = ((exact.view(torch.int32) + 0xFFFF) & -0x10000).view(torch.float32)
+        scales.append(torch.where(exact.isfinite(), rounded_up, torch.nan))
+        parts.append((heads / rounded_up).round().to(dtype))
+    return torch.cat((*parts, torch.cat(scales, dim=-1).bfloat16().view(dtype)), dim=-1)
+
+
+def _split(both: Tensor, blocks: KVBlocks, layer: int) -> tuple[Tensor, Tensor]:
+    key_dim, dtype = blocks.key_dims[layer], blocks.dtype_of(layer)
+    key, value, rest = both.tensor_split([key_dim, key_dim + blocks.value_dim(layer)], dim=-1)
+    if both.dtype != torch.int8:
+        return key, value
+    scales = rest.clone(memory_format=torch.contiguous_format).view(torch.bfloat16).float()
+    return (key * scales[..., :1]).to(dtype), (value * scales[..., 1:]).to(dtype)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, bucket: _Bucket, params: AttentionParams) -> Tensor:

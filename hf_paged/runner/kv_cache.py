@@ -22,7 +22,8 @@ class PagedKVCache(KVBlocks):
         self._swapped: dict[int, list[Tensor]] = {}
         self.num_blocks = 0
         self.states = [self._empty_states(0, state) for state in layout.states]  # Each is `[slots, ...]`.
-        super().__init__([self._empty(0, layer) for layer in layout.layers], [x.shape.key_dim for x in layout.layers])
+        layers = [self._empty(0, layer) for layer in layout.layers]
+        super().__init__(layers, [layer.shape.key_dim for layer in layout.layers], layout.dtype)
 
     @property
     def nbytes(self) -> int:
@@ -66,7 +67,7 @@ class PagedKVCache(KVBlocks):
             )
             batches[device] = AttentionBatch(slots, starts, lengths, table_starts, table, count)
         for index, (layer, pair) in enumerate(zip(self.layers, layers, strict=True)):
-            key, value = (x.to(layer.device, layer.dtype) for x in pair)
+            key, value = (x.to(layer.device, self.layout.dtype) for x in pair)
             self._ops.write_kv(key, key, value, self, index, batches[layer.device], None)
 
     def release(self) -> None:
@@ -109,7 +110,7 @@ class PagedKVCache(KVBlocks):
         # A tensor made in inference mode could not be written by a later call outside it.
         with torch.inference_mode(False):
             return self._ops.empty_blocks(
-                (num_blocks, *self.layout.block_shape(layer)), self.layout.dtype, layer.device
+                (num_blocks, *self.layout.block_shape(layer)), self.layout.stored_dtype, layer.device
             )
 
     def _empty_states(self, num_slots: int, state: StateSpec) -> Tensor:
