@@ -4,7 +4,7 @@ import argparse
 import re
 from typing import TYPE_CHECKING, Literal
 
-from hf_paged.cli.loading import DTYPES
+from hf_paged.cli.loading import DTYPES, KV_CACHE_DTYPES, SCHEMES
 from hf_paged.cli.parsing import UserError
 
 if TYPE_CHECKING:
@@ -21,6 +21,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     group = parser.add_argument_group("model and cache")
     group.add_argument("--model", required=True, metavar="NAME", help="a name on the Hub, or a folder")
     group.add_argument("--dtype", choices=DTYPES, default="auto", help="default: auto, the checkpoint's own")
+    add_quantize_flag(group)
+    group.add_argument("--kv-cache-dtype", choices=KV_CACHE_DTYPES, help="round the cached keys and values to 8 bits")
     group.add_argument(
         "--cache-memory",
         type=_size_or_fraction,
@@ -29,6 +31,10 @@ def add_model_flags(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     )
     group.add_argument("--max-sequences", type=positive_int, metavar="N", help="the most sequences in one step")
     return group
+
+
+def add_quantize_flag(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--quantize", choices=SCHEMES, help="round the weights to 8 or 4 bits while they load")
 
 
 def paged_config(
@@ -42,6 +48,7 @@ def paged_config(
             max_sequences=arguments.max_sequences or PagedConfig.max_sequences,
             frozen_weights=frozen_weights,
             speculation=speculation,
+            kv_cache_dtype=arguments.kv_cache_dtype,
         )
     except ValueError as error:
         raise UserError(in_flag_terms(error)) from error

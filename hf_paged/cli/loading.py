@@ -8,6 +8,8 @@ if TYPE_CHECKING:
     from hf_paged.config import PagedConfig
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+SCHEMES = ("int8", "int4")
+KV_CACHE_DTYPES = ("int8",)
 
 
 def load_tokenizer(name: str, **stock: Any) -> Any:
@@ -19,7 +21,9 @@ def load_tokenizer(name: str, **stock: Any) -> Any:
         raise UserError(f"cannot load the tokenizer of {name!r}: {error}") from error
 
 
-def load_model(name: str, dtype: str, paged_config: "PagedConfig", tp_size: int = 1, **stock: Any) -> Any:
+def load_model(
+    name: str, dtype: str, paged_config: "PagedConfig", tp_size: int = 1, quantize: str | None = None, **stock: Any
+) -> Any:
     """A patched model, on the GPU if there is one."""
     import torch
     from transformers import AutoConfig
@@ -28,6 +32,8 @@ def load_model(name: str, dtype: str, paged_config: "PagedConfig", tp_size: int 
 
     if tp_size == 1 and torch.cuda.is_available():
         stock.setdefault("device_map", "auto")
+    if quantize:
+        stock["quantize"] = quantize
     try:
         where = {key: stock[key] for key in ("revision", "trust_remote_code", "cache_dir") if key in stock}
         check_served(AutoConfig.from_pretrained(name, **where))
