@@ -1,7 +1,7 @@
 """The model as a call finds it. Weights, hooks, adapters and autocast may all change between calls."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import urandom
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -47,7 +47,7 @@ class Snapshots:
         """Raises `Unsupported` if the engine cannot serve the model. A pool that is `in_use` keeps its limits."""
         with self._lock:
             model, config = PagedModel(module, self._findings, self.config.frozen_weights), self.config
-            layout = model.cache_layout(config.block_size)
+            layout = replace(model.cache_layout(config.block_size), is_int8=config.kv_cache_dtype == "int8")
             runner = self.runner
             if runner is None or runner.cache.layout != layout:
                 shapes = [layer.shape for layer in layout.layers]

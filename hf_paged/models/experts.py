@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hf_paged.models.inspection import is_stock, is_stock_function, readable
+from hf_paged.models.inspection import is_stock, is_stock_function, readable, readable_matrix
 from hf_paged.models.mixins import stock_class
 from hf_paged.models.parts import as_activation
 from hf_paged.models.stand_in import StandIn
@@ -50,8 +50,8 @@ def as_expert_mlps(module: Any) -> MLP:
         or "_apply_gate" in vars(module)
     ):
         raise LookupError(f"{type(module).__name__} gates its experts in a way of its own")
-    gate_weight, up_weight = weight.chunk(2, dim=1)
-    return MLP(Linear(gate_weight, None), Linear(up_weight, None), down, as_activation(module.act_fn))
+    half = weight.shape[1] // 2
+    return MLP(Linear(weight[:, :half], None), Linear(weight[:, half:], None), down, as_activation(module.act_fn))
 
 
 def _linears(module: Any) -> tuple[Linear, Linear]:
@@ -65,10 +65,8 @@ def _linears(module: Any) -> tuple[Linear, Linear]:
         raise LookupError(f"{type(module).__name__} is not one of transformers' plain stacks of experts")
     linears = []
     for name in ("gate_up_proj" if module.has_gate else "up_proj", "down_proj"):
-        weight = readable(module._parameters[name])
-        assert weight is not None
         bias = readable(module._parameters[f"{name}_bias"]) if module.has_bias else None
-        linears.append(Linear(weight.mT if module.is_transposed else weight, bias))
+        linears.append(Linear(readable_matrix(module, name, module.is_transposed), bias))
     if linears[0].weight.shape[0] != module.num_experts:
         raise LookupError("the experts are spread over several ranks")
     return linears[0], linears[1]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hf_paged.models.inspection import has_global_hooks, hook_ids
+from hf_paged.quantization.torchao import inner_tensors
 
 _ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 _SAMPLED_VALUES = 16
@@ -58,8 +59,10 @@ class Fingerprint:
                 digest.update(torch.cat(parts).view(torch.uint8).cpu().numpy().tobytes())
         return digest.digest()
 
-    def _weights(self) -> list[nn.Parameter]:
-        return [x for module in self._settled for x in module._parameters.values() if type(x) is nn.Parameter]
+    def _weights(self) -> list[Tensor]:
+        weights = [x for module in self._settled for x in module._parameters.values() if x is not None]
+        wrapped = [x for weight in weights if type(weight) is not nn.Parameter for x in inner_tensors(weight)]
+        return [x for x in weights if type(x) is nn.Parameter] + [x for x in wrapped if type(x) is Tensor]
 
 
 @cache

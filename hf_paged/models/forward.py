@@ -22,7 +22,7 @@ from hf_paged.models.model_input import ModelInput, ModelOutput
 from hf_paged.models.parts import as_linear, as_norm
 from hf_paged.models.rope import Rotary, is_rotary, length_scaling
 from hf_paged.models.spec import ModelSpec
-from hf_paged.models.stand_in import Kernel
+from hf_paged.models.stand_in import Kernel, QuantizedEmbedding
 from hf_paged.models.step import Step
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import KVBlocks
@@ -129,6 +129,8 @@ class PackedForward:
         with suppress(LookupError):
             if "is_transposed" in vars(module):
                 return GroupedExperts(module, ops)
+            if isinstance(module, nn.Embedding):
+                return QuantizedEmbedding(module)
             if "Norm" in type(module).__name__:
                 norm = as_norm(module)
                 weight = self._caller.embedding.weight if norm.weight is None else norm.weight

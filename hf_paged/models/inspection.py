@@ -11,6 +11,9 @@ from torch.nn.modules import module as torch_modules
 
 from hf_paged.models.mixins import stock_class
 from hf_paged.ops.operands import DTYPES
+from hf_paged.ops.quantized import Weight
+from hf_paged.quantization.modules import quantized_weight
+from hf_paged.quantization.torchao import torchao_weight
 
 _STOCK_PACKAGES = ("transformers", "torch", "kernels")
 # transformers leaves these behind after a call that asked for hidden states. They do nothing in other calls.
@@ -72,8 +75,22 @@ def readable(tensor: Tensor | None) -> Tensor | None:
     if tensor is None:
         return None
     if type(tensor) is not nn.Parameter or tensor.dtype not in DTYPES or tensor.is_meta or not tensor.is_contiguous():
-        raise LookupError("its weights are quantized, offloaded, or of a type that the kernels do not take")
+        raise LookupError("its weights are offloaded, or quantized or typed in a way that the kernels do not take")
     return tensor.detach()  # This keeps the memory alive even if the parameter is given other data during the call.
+
+
+def readable_matrix(module: nn.Module, name: str, is_transposed: bool) -> Weight:
+    """As `[..., out_features, in_features]`, quantized or not. Raises LookupError if no kernel can read it."""
+    if (own := quantized_weight(module, name)) is not None:
+        if own.dtype not in DTYPES or own.codes.is_meta:
+            raise LookupError("its weights are offloaded, or of a type that the kernels do not take")
+        return own.detach()
+    tensor = module._parameters.get(name)
+    if not is_transposed and (foreign := torchao_weight(tensor)) is not None:
+        return foreign
+    if (plain := readable(tensor)) is None:
+        raise LookupError("its weights are quantized by another library, or computed")
+    return plain.mT if is_transposed else plain
 
 
 @cache

@@ -24,6 +24,8 @@ from hf_paged.models.structure import structure_of
 from hf_paged.models.tracing import trace
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import Experts
+from hf_paged.quantization.modules import Quantized
+from hf_paged.quantization.torchao import inner_tensors, torchao_weight
 
 _MAX_KNOWN_STRUCTURES = 16
 
@@ -102,7 +104,7 @@ class PagedModel:
                 attention, layer = named[call.module_name], named[path]
                 description = describe_layer(layer, attention, call, cache, self.lora)
                 weights = (x for part in self.lora.within(layer) for x in part._parameters.values() if x is not None)
-                if any(weight.dtype != self.spec.dtype for weight in weights):
+                if any(weight.is_floating_point() and weight.dtype != self.spec.dtype for weight in weights):
                     raise LookupError("its weights have several dtypes")
                 previous, is_last = siblings._modules.get(str(index - 1)), index == len(siblings) - 1
                 # Someone's own loop over the layers may read or change the hidden states between them.
@@ -167,6 +169,12 @@ class PagedModel:
         return any("expert" in name for name in self.caller.modules)
 
     @lazy_property
+    def has_quantized_kernels(self) -> bool:
+        """Whether a kernel may multiply quantized weights, for which it rounds the activations too."""
+        modules = self._modules + self.lora.parts
+        return any(isinstance(x, Quantized) or torchao_weight(x._parameters.get("weight")) is not None for x in modules)
+
+    @lazy_property
     def runs_callers_code(self) -> bool:
         """Whether a hook or someone's own `forward` would see the tokens of a step."""
         return any(hook_ids(module) or not is_library_code(module) for module in self._modules)
@@ -186,7 +194,8 @@ class PagedModel:
         if any(isinstance(layer.description.mlp, Experts) for layer in self.fused):  # Routing may wait for the host.
             return None
         active = [term for x in self.lora.linears.values() if x.adapters for term in x.adapters[None]]
-        addresses = [tensor.data_ptr() for tensor in chain(self.module.parameters(), self.module.buffers())]
+        tensors = chain(self.module.parameters(), self.module.buffers())
+        addresses = [x.data_ptr() for tensor in tensors for x in inner_tensors(tensor)]
         return self.findings, addresses, [(term.a.weight.data_ptr(), term.scale) for term in active]
 
     def _callers_modes(self) -> tuple[dict[str, torch.dtype], bool, bool]:

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from hf_paged.models.inspection import is_stock, readable
+from hf_paged.models.inspection import is_stock, readable, readable_matrix
 from hf_paged.models.mixins import stock_class
 from hf_paged.ops.operands import Activation, Linear, Norm, Rope
 from hf_paged.ops.reference import ReferenceOps, rotate
@@ -25,11 +25,9 @@ _identified: dict[tuple[Any, ...], Any] = {}
 
 def as_linear(module: nn.Module) -> Linear:
     forward, parameters = stock_class(module).forward, module._parameters
-    if forward not in (nn.Linear.forward, Conv1D.forward) or not is_stock(module) or "weight" not in parameters:
+    if forward not in (nn.Linear.forward, Conv1D.forward) or not is_stock(module):
         raise LookupError(f"a projection is not a plain linear layer ({_full_name(module)})")
-    weight = readable(parameters["weight"])
-    assert weight is not None
-    return Linear(weight if forward is nn.Linear.forward else weight.T, readable(parameters.get("bias")))
+    return Linear(readable_matrix(module, "weight", forward is Conv1D.forward), readable(parameters.get("bias")))
 
 
 def as_norm(module: nn.Module) -> Norm:

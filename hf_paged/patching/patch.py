@@ -14,6 +14,8 @@ from hf_paged.notices import warn
 from hf_paged.patching.adapter_names import watch_peft
 from hf_paged.patching.generation import PagedGeneration
 from hf_paged.patching.sharded import ShardLoader
+from hf_paged.quantization.in_place import quantize_in_place
+from hf_paged.quantization.rounding import scheme_named
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -49,6 +51,15 @@ def unpatch(model: Model) -> Model:
     return model
 
 
+def quantize(model: Model, scheme: str) -> Model:
+    """Round the model's weights to "int8" or "int4", in place. Whether it is patched does not change."""
+    chosen, inner = scheme_named(scheme), unwrap(model)
+    if not _is_decoder(inner):
+        raise Unsupported(_not_served(type(inner).__name__))
+    quantize_in_place(inner, chosen)
+    return model
+
+
 def check_served(config: Any) -> None:
     """Refuse an architecture before its weights are loaded."""
     if config.is_encoder_decoder:
@@ -68,14 +79,19 @@ class AutoModelForCausalLM(transformers.AutoModelForCausalLM):
 
     @classmethod
     def from_pretrained(
-        cls, *args: Any, paged_config: PagedConfig | None = None, tp_size: int = 1, **stock: Any
-    ) -> Any:
+        cls, *args: Any, paged_config: PagedConfig | None = None, tp_size: int = 1, quantize: str | None = None,
+        **stock: Any,
+    ) -> Any:  # fmt: skip
+        scheme = None if quantize is None else scheme_named(quantize)
         if tp_size not in (1, None):
             loader = ShardLoader(*args, tp_size=tp_size, **stock)
             with (tp_group := loader.join()).together():
                 return patch(loader.load(tp_group), paged_config)
         loaded = super().from_pretrained(*args, **stock)
-        patch_if_served(loaded[0] if stock.get("output_loading_info") else loaded, paged_config)
+        model = loaded[0] if stock.get("output_loading_info") else loaded
+        if scheme:
+            quantize_in_place(model, scheme)
+        patch_if_served(model, paged_config)
         return loaded
 
     @classmethod

@@ -82,6 +82,8 @@ def _excess_error(model: PagedModel, ops: Ops, block_size: int, fused: Listing[F
         return None
     forward = PackedForward(model.caller, model.spec, ops, fused, set(), uses_kernels=model.uses_kernels, is_probe=True)
     dtype = min(model.spec.dtype, model.caller.embedding.weight.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
+    if model.has_quantized_kernels:  # They round activations to 8 bits, which is about as coarse as bfloat16.
+        dtype = torch.bfloat16
     runner = Runner(model.cache_layout(block_size), ops)
     logits = _packed_logits(model, forward, runner, tokens)
     if (error := _error(logits, expected, dtype)) <= _FLOAT32_TOLERANCE:

@@ -91,7 +91,8 @@ def _half(linear: Linear, index: int) -> Linear:
     """Of its output features."""
     weight, bias, adapters = linear
     halved = {name: tuple(x._replace(b=_half(x.b, index)) for x in terms) for name, terms in (adapters or {}).items()}
-    return Linear(weight.chunk(2)[index], None if bias is None else bias.chunk(2)[index], halved or None)
+    rows = slice(index * len(weight) // 2, (index + 1) * len(weight) // 2)
+    return Linear(weight[rows], None if bias is None else bias[rows], halved or None)
 
 
 def attention_layout(attention: nn.Module) -> layouts.AttentionLayout:
