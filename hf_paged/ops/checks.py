@@ -6,7 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 import torch
 from torch import Tensor
 
-from hf_paged.ops.operands import DTYPES, AttentionBatch, AttentionParams, Linear, Norm, Rope, StateBatch
+from hf_paged.ops.operands import DTYPES, AttentionBatch, AttentionParams, KVBlocks, Linear, Norm, Rope, StateBatch
+from hf_paged.ops.quantized import GROUP_COLUMNS, QuantizedWeight
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
@@ -52,6 +53,32 @@ def check_cache(cache: Tensor, key_dim: int, device_type: str, max_head_dim: int
         raise ValueError("the cache has no heads")
     if reason := unsupported_cache(cache.dtype, key_dim, width - key_dim, block_size, max_head_dim):
         raise ValueError(reason)
+
+
+def check_layer(blocks: KVBlocks, layer: int, device_type: str, max_head_dim: int) -> None:
+    cache, dtype = blocks.layers[layer], blocks.dtype_of(layer)
+    if cache.device.type != device_type:
+        raise ValueError(f"the cache must be on {device_type}, not on {cache.device}")
+    check_tensor("the cache", cache, cache.device, torch.int8 if cache.dtype == torch.int8 else dtype, (None,) * 4)
+    _, num_kv_heads, block_size, _ = cache.shape
+    if not num_kv_heads:
+        raise ValueError("the cache has no heads")
+    if reason := unsupported_cache(dtype, blocks.key_dims[layer], blocks.value_dim(layer), block_size, max_head_dim):
+        raise ValueError(reason)
+
+
+def check_layer_query(query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch) -> None:
+    cache, shape = blocks.layers[layer], (batch.slots.shape[0], None, blocks.key_dims[layer])
+    check_tensor("query", query, cache.device, blocks.dtype_of(layer), shape, contiguous=False)
+    if not query.shape[1] or query.shape[1] % cache.shape[1]:
+        raise ValueError(f"{query.shape[1]} query heads do not divide among {cache.shape[1]} key heads")
+
+
+def check_layer_key_value(key: Tensor, value: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch) -> None:
+    cache, dtype = blocks.layers[layer], blocks.dtype_of(layer)
+    heads = batch.slots.shape[0], cache.shape[1]
+    check_tensor("key", key, cache.device, dtype, (*heads, blocks.key_dims[layer]), contiguous=False)
+    check_tensor("value", value, cache.device, dtype, (*heads, blocks.value_dim(layer)), contiguous=False)
 
 
 def check_batch(batch: AttentionBatch, device: torch.device) -> None:
@@ -158,15 +185,38 @@ def is_plain_norm(norm: Norm, like: Tensor, width: int) -> bool:
 def is_plain_linear(linear: Linear, like: Tensor, *shape: int) -> bool:
     """Whether the weight has this shape and one of its last two dimensions is dense, as the bias's last one is."""
     weight, bias, _ = linear
-    if not (_is_ordinary(weight, like, shape) and 1 in weight.stride()[-2:]):
+    is_plain = isinstance(weight, Tensor) and _is_ordinary(weight, like, shape) and 1 in weight.stride()[-2:]
+    return is_plain and _is_plain_bias(bias, like, shape)
+
+
+def is_plain_quantized(linear: Linear, like: Tensor, *shape: int) -> bool:
+    """Whether the weight is quantized, has this shape and dense rows, and is in whole groups of `GROUP_COLUMNS`."""
+    weight, bias, _ = linear
+    if not (isinstance(weight, QuantizedWeight) and weight.dtype == like.dtype):
         return False
+    codes, scales, zeros = weight.codes, weight.scales, weight.zeros
+    num_groups = scales.shape[-1] if scales.dim() else 0
+    return (
+        (weight.bits, codes.dtype) in ((8, torch.int8), (8, torch.uint8), (4, torch.uint8))
+        and scales.dtype in DTYPES
+        and num_groups > 0
+        and shape[-1] % (num_groups * GROUP_COLUMNS) == 0
+        and _is_ordinary(codes, like, (*shape[:-1], shape[-1] * weight.bits // 8), codes.dtype)
+        and _is_ordinary(scales, like, (*shape[:-1], num_groups), scales.dtype)
+        and (zeros is None or _is_ordinary(zeros, like, scales.shape, torch.int8))
+        and all(part.stride(-1) == 1 or part.shape[-1] == 1 for part in weight.tensors)
+        and _is_plain_bias(bias, like, shape)
+    )
+
+
+def _is_plain_bias(bias: Tensor | None, like: Tensor, shape: tuple[int, ...]) -> bool:
     return bias is None or (_is_ordinary(bias, like, shape[:-1]) and bias.stride(-1) == 1)
 
 
-def _is_ordinary(weight: Tensor, like: Tensor, shape: tuple[int, ...]) -> bool:
+def _is_ordinary(weight: Tensor, like: Tensor, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> bool:
     return (
         type(weight) in _PLAIN_TYPES
-        and weight.dtype == like.dtype
+        and weight.dtype == (dtype or like.dtype)
         and weight.device == like.device
         and weight.shape == shape
         and weight.layout == torch.strided

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+GROUP_COLUMNS = 32  # The kernels take groups that are multiples of this.
+
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:

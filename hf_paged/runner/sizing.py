@@ -20,6 +20,7 @@ _GPU_SHARE = 0.9
 _SWAP_BYTES = 4 << 30
 # What finished requests may leave in a pool that the user did not size, for later ones to find.
 _RETAINED_BYTES = {False: 64 << 20, True: 1 << 30}  # By `frozen_weights`.
+_RETAINED_BLOCKS = 1 << 14  # A small model's blocks take less memory than the index of their prefixes.
 # Generous counts of the copies alive at once: of a token's hidden state in a layer, and of a row of logits.
 _HIDDEN_COPIES = 24
 _LOGIT_COPIES = 6
@@ -49,7 +50,7 @@ def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int, num_p
         swap_blocks = min(_SWAP_BYTES, free_host_bytes() // (4 * num_processes)) // layout.block_bytes
     else:
         swap_blocks = config.swap_blocks
-    retained = num_blocks if config._is_sized else _RETAINED_BYTES[config.frozen_weights] // max(1, layout.block_bytes)
+    retained = min(_RETAINED_BYTES[config.frozen_weights] // max(1, layout.block_bytes), _RETAINED_BLOCKS)
     return Limits(
         layout.block_size,
         num_blocks,
@@ -57,7 +58,7 @@ def plan_limits(config: PagedConfig, layout: CacheLayout, vocab_size: int, num_p
         max_sequences,
         swap_blocks,
         config.prefix_caching and not layout.states,  # A prefix's blocks are of no use without the state after it.
-        retained,
+        num_blocks if config._is_sized else retained,
         layout.window,
         bool(layout.states),
     )
