@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.decoding.sampling_params import FinishReason
+from hf_paged.decoding.scoring import Top
 from hf_paged.models.model_input import ModelInput
 from hf_paged.scheduling.output import Counters
 
@@ -30,7 +31,7 @@ class Report(msgspec.Struct, array_like=True):
     num_steps: int
     is_done: bool
     rows: list[RowReport]
-    prompt_logprobs: list[float]
+    token_scores: tuple[list[float], list[Top]] | None = None
     scores: list[Tensor] = []
     logits: list[Tensor] = []
     error: tuple[str, str] | None = None  # Its class's name and its message.

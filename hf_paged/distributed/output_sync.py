@@ -9,6 +9,7 @@ from zlib import crc32
 
 import torch
 
+from hf_paged.decoding.pair_tree import PairTree
 from hf_paged.decoding.strategy import OutputRow
 from hf_paged.distributed.heartbeat import RankFailure
 from hf_paged.distributed.messages import Report, RowReport
@@ -110,7 +111,10 @@ def _signature(request: RequestState) -> int:
     """A checksum of what was asked for. It leaves out the seed, since only rank 0's counts."""
     strategy, params = request.strategy, request.strategy.params
     asked = replace(params, seed=None, process=None, stop=None), params.seed is None, strategy.rows_per_prompt
-    return crc32(repr((asked, [(len(prompt), prompt.token_ids) for prompt in strategy.prompts])).encode())
+    checksum = crc32(repr((asked, [(len(prompt), prompt.token_ids) for prompt in strategy.prompts])).encode())
+    for pair in strategy.pairs if isinstance(strategy, PairTree) else ():
+        checksum = crc32(pair.answer, crc32(pair.inputs, checksum))
+    return checksum
 
 
 def _report(request: RequestState, entry: _Entry) -> Report:
@@ -121,9 +125,9 @@ def _report(request: RequestState, entry: _Entry) -> Report:
         )
         for row in strategy.outputs
     ]
-    report = Report(
-        entry.number, entry.signature, request.num_steps, is_done, rows, [] if first else request.prompt_logprobs
-    )
+    report = Report(entry.number, entry.signature, request.num_steps, is_done, rows)
+    if request.token_scores and not first:
+        report.token_scores = request.token_scores.logprobs, request.token_scores.top
     entry.num_reported = request.num_steps
     if is_done:
         report.scores, report.logits = strategy.scores, strategy.logits
@@ -147,7 +151,8 @@ def _apply(request: RequestState, report: Report) -> None:
     if request.is_done:
         return
     strategy, first_step = request.strategy, request.num_steps
-    request.prompt_logprobs += report.prompt_logprobs
+    if request.token_scores and report.token_scores:
+        request.token_scores.logprobs, request.token_scores.top = report.token_scores
     strategy.scores, strategy.logits, strategy.num_steps = report.scores, report.logits, report.num_steps
     # Only rank 0 computes with the tokens, so here a row holds the new ones alone.
     rows = strategy.outputs if first_step and strategy.outputs else [OutputRow(array("i"), 0) for _ in report.rows]

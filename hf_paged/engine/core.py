@@ -4,15 +4,16 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from hf_paged.decoding.choice import Candidates, TokenQuery, choose
-from hf_paged.decoding.slices import rows_per_slice
 from hf_paged.decoding.strategy import Continuation
 from hf_paged.engine.extras import live_rows
+from hf_paged.engine.pairs import PairsState
 from hf_paged.engine.request_state import RequestState, TooLarge
+from hf_paged.engine.scoring import score_step
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.engine.speculation import Speculator
+from hf_paged.engine.step_report import StepReport, Stopwatch, Watcher
 from hf_paged.runner.sizing import grown_size, is_out_of_memory, shrunk_limits
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
 from hf_paged.scheduling.scheduler import Scheduler
@@ -42,23 +43,30 @@ class EngineCore:
         self._is_torn = bool(self.runner.cache.nbytes)
         self._recording: RequestState | None = None
 
-    def step(self) -> bool:
-        """Returns whether it ran without an error."""
+    def step(self, watcher: Watcher | None = None, max_chunk: int = 0) -> StepReport:
         assert self.snapshot
-        self._is_torn = True
-        output = self.scheduler.schedule()
+        self._is_torn, watch = True, Stopwatch()
+        output = self.scheduler.schedule(max_chunk)
+        has_prefill = bool(output.num_admitted) or output.num_tokens > len(output.chunks)
+        num_running = len(self.scheduler.running)
         try:
             with torch.inference_mode(self._needs_inference_mode), self.snapshot.model.modes():
                 self._speculator.add_drafts(self.scheduler, output)
+                if watcher:
+                    watcher(self.scheduler, output)
+                watch.lap("schedule")
                 logits, choosing = self._run(output)
+                watch.lap("forward")
                 while choosing:  # Again for each request whose guess at this token was right.
                     picks = self._choose(logits, choosing)
+                    watch.lap("choose")
                     choosing = self._record(picks, choosing)
+                    watch.lap("record")
         except Exception as error:
             self._recover(output, error)
-            return False
-        self._is_torn = False
-        return True
+        else:
+            self._is_torn = False
+        return StepReport(not self._is_torn, has_prefill, output.num_admitted, num_running, *watch.seconds.values())
 
     def add(self, request: RequestState) -> None:
         self.repair()
@@ -121,8 +129,9 @@ class EngineCore:
                 chunk.group.hidden_states.record(chunk, row, layers, chunk.group.strategy)
         self.scheduler.counters.steps += 1
         self.scheduler.counters.computed_tokens += output.num_tokens
-        if output.chunks and any(request.scores_prompt for request in self.scheduler.running):
-            logits = _score_prompts(output, logits)
+        if output.scored:
+            score_step(self.runner.ops, self.scheduler, output, logits)
+            return logits, _rows_of_choice(output)
         choosing, row = [], 0
         for request in output.choosing:
             choosing.append((request, row))
@@ -181,6 +190,11 @@ class EngineCore:
     def _continue(self, request: RequestState, continuations: list[Continuation]) -> bool:
         """Returns whether the new token is the one that was guessed."""
         self.scheduler.branch(request, continuations)
+        if isinstance(request, PairsState):
+            request.begin_level()
+            self.scheduler.extend(request)
+            return False
+        request.is_scored = False
         model = request.snapshot.model
         if model.restart_length and (
             crossing := [x for x in request.sequences if len(x.tokens) == model.restart_length]
@@ -189,6 +203,7 @@ class EngineCore:
             for sequence in crossing:
                 request.begin_prefill(sequence)
         was_guessed = bool(request.draft) and self.scheduler.verify_guess(request)
+        request.num_guessed += was_guessed
         request.report_step()
         return was_guessed
 
@@ -235,17 +250,11 @@ def _embeddings(output: SchedulerOutput[RequestState]) -> list[tuple[int, Tensor
     return runs
 
 
-def _score_prompts(output: SchedulerOutput[RequestState], logits: Tensor) -> Tensor:
-    """Record the prompts' log-probabilities, and return the rows from which tokens are to be chosen."""
-    for_choice = []
-    for chunk, rows in zip(output.chunks, logits.split([chunk.num_logits for chunk in output.chunks]), strict=True):
-        if chunk.group.scores_prompt:
-            targets = rows.new_tensor(chunk.sequence.tokens[chunk.start + 1 : chunk.end + 1], dtype=torch.int64)
-            size = rows_per_slice(logits)  # A softmax over all rows at once would copy the logits.
-            slices = zip(rows[: len(targets)].split(size), targets.split(size), strict=True)
-            losses = torch.cat([cross_entropy(*pair, reduction="none") for pair in slices])
-            chunk.group.prompt_logprobs[chunk.start :] = losses.neg().tolist()
-            rows = rows[len(targets) :]
-            chunk.group.scores_prompt = not len(rows)
-        for_choice.append(rows)
-    return torch.cat(for_choice)
+def _rows_of_choice(output: SchedulerOutput[RequestState]) -> Choosing:
+    """For a step in which some rows of the logits are there only to be scored."""
+    first_rows: dict[RequestState, int] = {}
+    end_row = 0
+    for chunk in output.chunks:
+        end_row += chunk.num_logits
+        first_rows.setdefault(chunk.group, end_row - 1 - len(chunk.draft))
+    return [(request, first_rows[request]) for request in output.choosing]

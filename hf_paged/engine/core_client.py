@@ -14,6 +14,7 @@ from hf_paged.engine.core import EngineCore
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot, Snapshots
 from hf_paged.engine.step_lock import StepLock
+from hf_paged.engine.step_report import StepReport, Watcher
 from hf_paged.models.errors import Unsupported
 from hf_paged.runner.runner import Runner
 from hf_paged.scheduling.output import Counters, Limits
@@ -36,6 +37,9 @@ class CoreClient:
         self.is_closed = False
         self.reported_fallbacks: set[str] = set()
         self.engine: Callable[[], Any] = lambda: None  # A weak reference to the model's `Engine`.
+        self.watcher: Watcher | None = None
+        self.on_step: Callable[[StepReport], None] | None = None
+        self.max_chunk = 0  # If set, the most tokens that one prompt gets in a step in which others are decoding.
         self._lock = StepLock()
         self._background = BackgroundStepper()
         # Any thread appends to these two, and the holder of the lock empties them. A snapshot arrives without a
@@ -149,7 +153,12 @@ class CoreClient:
             self._settle()
 
     def _step(self) -> None:
-        if self.core and self.core.requests and not self.core.step():
+        if not (self.core and self.core.requests):
+            return
+        report = self.core.step(self.watcher, self.max_chunk)
+        if self.on_step:
+            self.on_step(report)
+        if not report.is_ok:
             try:
                 self.core.runner.wait_for_devices()
             except RuntimeError as error:  # Some CUDA errors last as long as the process.

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
@@ -10,9 +10,11 @@ from typing import Any
 
 from hf_paged.config import PagedConfig
 from hf_paged.decoding.ngram_drafter import NGramDrafter
+from hf_paged.decoding.pair_tree import Pair
 from hf_paged.engine.core_client import CoreClient
 from hf_paged.engine.outputs import TokenReader, read_result
-from hf_paged.engine.request import BadRequest, Request, Result, Stats, Token
+from hf_paged.engine.pairs import PairsState, plant_trees, read_pairs
+from hf_paged.engine.request import BadRequest, DetailedRequest, Request, Result, Score, Stats, Token
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.engine.speculation import share_samples
@@ -132,6 +134,25 @@ class Engine:
 
         return tokens()
 
+    def score(self, pairs: Iterable[tuple[Iterable[int], Iterable[int]]], *, adapter: str | None = None) -> list[Score]:
+        """How likely each pair's continuation is after its context. Both are token ids. `adapter` is as in `Request`.
+
+        What pairs begin with alike is computed once. A list is checked before any of it runs, and an iterator as it is
+        read.
+        """
+        snapshot = self._servable_snapshot()
+        if adapter is not None:
+            if not isinstance(adapter, str):
+                raise ValueError(f"adapter must be the name of a loaded adapter, not {adapter!r}")
+            snapshot.model.lora.check_choice(adapter)
+        for _ in read_pairs(pairs if isinstance(pairs, Sequence) else (), snapshot):
+            pass
+        scores: dict[int, Score] = {}
+        with closing(self._computed_trees(read_pairs(pairs, snapshot), snapshot, adapter)) as trees:
+            for tree in trees:
+                scores.update(tree.scores())
+        return [scores[index] for index in range(len(scores))]
+
     def stats(self) -> Stats:
         client = self._client
         if client.snapshots.runner is None:
@@ -150,6 +171,10 @@ class Engine:
 
     # The rest is for this package's own front ends, and may change in any release.
 
+    @property
+    def client(self) -> CoreClient:
+        return self._client
+
     def snapshot(self, earlier: ModelSnapshot | None = None) -> ModelSnapshot:
         """The model as it is now: `earlier` if that still holds. Raises `Unsupported` if it cannot be served."""
         if self._client.is_closed:
@@ -160,10 +185,7 @@ class Engine:
         return self._client.snapshots.of_assistant(assistant).take(assistant)
 
     def prepare(self, requests: list[Request]) -> list[RequestState]:
-        try:
-            translate = self._translator(self.snapshot())
-        except Unsupported as obstacle:
-            raise ValueError(f"the engine cannot serve this model: {obstacle}. model.generate() still works") from None
+        translate = self._translator(self._servable_snapshot())
         states = []
         for index, request in enumerate(requests):
             try:
@@ -172,6 +194,8 @@ class Engine:
                 states.append(translate(request))
             except (ValueError, TypeError, OverflowError, LookupError, AttributeError) as error:
                 raise BadRequest(index, str(error)) from error
+            if isinstance(request, DetailedRequest) and request.details.prompt_logprobs:
+                states[-1].score_prompt(request.details.prompt_top_n)
         return states
 
     @contextmanager
@@ -199,6 +223,36 @@ class Engine:
 
     def refresh(self, state: RequestState) -> None:
         self._client.refresh(state)
+
+    def _servable_snapshot(self) -> ModelSnapshot:
+        try:
+            return self.snapshot()
+        except Unsupported as obstacle:
+            raise ValueError(f"the engine cannot serve this model: {obstacle}. model.generate() still works") from None
+
+    def _computed_trees(
+        self, pairs: Iterable[Pair], snapshot: ModelSnapshot, adapter: str | None
+    ) -> Generator[PairsState, None, None]:
+        """Only enough trees to keep the batch full are in the engine at a time."""
+        trees, width = plant_trees(pairs, snapshot), 0
+        states: list[PairsState] = []
+        try:
+            while True:
+                snapshot, num_old = self.snapshot(snapshot), len(states)
+                while width < 2 * snapshot.limits.max_sequences and (tree := next(trees, None)):
+                    states.append(PairsState(snapshot, tree, adapter))
+                    width += states[-1].width
+                if not states:
+                    return
+                self._client.submit(states[num_old:])
+                for _ in range(-(-len(states) // 4)):
+                    self.wait(lambda: states[0].is_done, states)
+                    if states[0].error:
+                        raise states[0].error
+                    width -= states[0].width
+                    yield states.pop(0)
+        finally:
+            self._client.abort(states)
 
     def _catch_up(self, state: RequestState) -> None:
         """The model may have changed between the making of a stream and its start."""

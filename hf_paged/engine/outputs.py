@@ -55,8 +55,9 @@ class TokenReader:
         common = index, token_id, text, row.logprobs[step] if request.logprobs else None, reason
         if not isinstance(request, DetailedRequest):
             return Token(*common)
-        prompt_logprobs = state.prompt_logprobs if request.details.prompt_logprobs else None
-        return DetailedToken(*common, row.top[step] if row.top else [], row.score if reason else None, prompt_logprobs)
+        of_prompt = (scores.logprobs, scores.top) if (scores := state.token_scores) else (None, None)
+        top, score = row.top[step] if row.top else [], row.score if reason else None
+        return DetailedToken(*common, top, score, *of_prompt, state.num_guessed)
 
 
 def _detokenizer(state: RequestState, request: Request) -> Detokenizer | None:

@@ -52,6 +52,7 @@ class Details:
     must_fit: bool = False  # Refuse it at once unless the cache could hold it at its full length.
     # Given each row's new tokens, or each beam candidate's, says which end there. It runs inside the step.
     stop: Callable[[list[list[int]]], list[bool]] | None = None
+    prompt_top_n: int = 0  # With `prompt_logprobs`: how many of the likeliest tokens to report at each position.
 
 
 class DetailedRequest(Request):
@@ -75,6 +76,15 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Score:
+    """How likely the model finds a continuation, given its context."""
+
+    logprob: float  # The sum of `logprobs`.
+    logprobs: list[float]  # Of each of its tokens.
+    is_greedy: bool  # Whether each of them is the likeliest at its place.
+
+
+@dataclass(frozen=True)
 class Token:
     index: int  # Of the output that it belongs to.
     token_id: int
@@ -90,6 +100,8 @@ class DetailedToken(Token):
     top: list[tuple[int, float]]  # Token ids and their log-probabilities after all processing, best first.
     score: float | None  # A beam's, on its last token.
     prompt_logprobs: list[float] | None  # If asked for: of every prompt token but the first.
+    prompt_top: list[list[tuple[int, float]]] | None = None  # The likeliest tokens in the place of each of those.
+    num_guessed: int = 0  # How many of the request's tokens a draft has had right so far.
 
 
 @dataclass(frozen=True)

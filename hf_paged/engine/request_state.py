@@ -6,12 +6,15 @@ from os import urandom
 
 from hf_paged.decoding.ngram_drafter import NGramDrafter
 from hf_paged.decoding.prompt_lookup import PromptLookup
+from hf_paged.decoding.scoring import Targets, TokenScores
 from hf_paged.decoding.strategy import DecodingStrategy
 from hf_paged.engine.extras import FinalKeys, HiddenStates
+from hf_paged.engine.scoring import recall_scores
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.runner.admission import admit_unfused
 from hf_paged.runner.assistant import Assistant
 from hf_paged.runner.kv_cache import KeysAndValues
+from hf_paged.scheduling.block_pool import BlockPool
 from hf_paged.scheduling.output import blocks_in_window, blocks_needed
 from hf_paged.scheduling.sequence import Sequence, SequenceGroup, Status
 
@@ -65,9 +68,9 @@ class RequestState(SequenceGroup):
         self.hidden_states: HiddenStates | None = None
         self.final_keys: FinalKeys | None = None
         self.has_embeddings = any(prompt.embeddings is not None for prompt in prompts)
-        self.scores_prompt = strategy.params.prompt_logprobs
-        self.prompt_logprobs: list[float] = []
+        self.token_scores: TokenScores | None = None
         self.num_steps = 0  # Set after the strategy's own count, so that a reader sees whole steps only.
+        self.num_guessed = 0  # How many of its tokens a draft had right.
         self.error: BaseException | None = None
         self.on_progress: Callable[[], None] | None = None
 
@@ -95,15 +98,25 @@ class RequestState(SequenceGroup):
         for sequence in self.sequences:  # Tokens that were found in the cache would have none.
             sequence.extend_namespace(urandom(16))
 
+    def score_prompt(self, top_n: int) -> None:
+        (sequence,) = self.sequences
+        self.token_scores = TokenScores(len(sequence.tokens) - 1, top_n, [[Targets(0, sequence.tokens[1:], 0)]])
+        self.is_scored, sequence.first_scored = True, 0
+
+    def recall_scores(self, pool: BlockPool) -> bytes | None:
+        if self.token_scores and self.chooses_tokens:
+            return recall_scores(self.sequences[0], self.token_scores, pool, self.snapshot.limits.block_size)
+        return None
+
     def start_from(self, pasts: list[KeysAndValues]) -> None:
         """Take each prompt's first keys and values from the caller. They need not be what its tokens would give."""
         for sequence, past in zip(self.sequences, pasts, strict=True):
             sequence.past, sequence.past_len = past, len(past[0][0])
             sequence.extend_namespace(urandom(16))
 
-    def begin_prefill(self, sequence: Sequence) -> None:
+    def begin_prefill(self, sequence: Sequence, length: int = 0) -> None:
         """Some kinds of RoPE make a token's keys depend on the length of the prompt, so only like prompts may share."""
-        sequence.prefill_len = len(sequence.tokens)
+        sequence.prefill_len = length or len(sequence.tokens)
         if (scaling := self.snapshot.model.rope_scaling) and (regime := scaling.regime(sequence.prefill_len)):
             sequence.extend_namespace(b"/%d" % regime)
 
@@ -111,6 +124,8 @@ class RequestState(SequenceGroup):
         """Go on from the tokens so far, with the model as `snapshot` found it. It fails if its adapter is gone."""
         self.snapshot = snapshot
         self.forget_blocks()
+        if self.is_scored and self.chooses_tokens:  # Others will find its prompt's scores under the new weights' keys.
+            self.sequences[0].first_scored = 0
         for sequence in self.sequences:
             sequence.extend_namespace(snapshot.fingerprint)
             try:

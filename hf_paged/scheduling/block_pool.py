@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from typing import Any
 
 
 class BlockPool:
@@ -20,6 +21,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._block_by_key: dict[bytes, int] = {}
         self._key_by_block: dict[int, bytes] = {}
+        self._notes: dict[bytes, Any] = {}
 
     @property
     def num_free(self) -> int:
@@ -30,6 +32,14 @@ class BlockPool:
         """How many blocks need memory behind them."""
         return len(self.ref_counts)
 
+    @property
+    def num_cached(self) -> int:
+        """How many blocks nobody holds, but a later prompt can still find."""
+        return len(self._evictable)
+
+    def is_cached(self, block: int) -> bool:
+        return block in self._evictable
+
     def allocate(self) -> int:
         assert self.num_free > 0
         if self._free:
@@ -39,7 +49,9 @@ class BlockPool:
             self.ref_counts.append(0)
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._block_by_key[self._key_by_block.pop(block)]
+            key = self._key_by_block.pop(block)
+            del self._block_by_key[key]
+            self._notes.pop(key, None)
         self.ref_counts[block] = 1
         self.num_used += 1
         return block
@@ -71,3 +83,11 @@ class BlockPool:
 
     def find(self, key: bytes) -> int | None:
         return self._block_by_key.get(key)
+
+    def attach_note(self, key: bytes, note: Any) -> None:
+        """Keep something for as long as a block is published under this key."""
+        if key in self._block_by_key:
+            self._notes[key] = note
+
+    def find_note(self, key: bytes) -> Any:
+        return self._notes.get(key)

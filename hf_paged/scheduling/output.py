@@ -45,7 +45,10 @@ class SchedulerOutput(Generic[Group]):
     state_copies: list[int] = field(default_factory=list)  # source, target, source, ...
     chunks: list[Chunk] = field(default_factory=list)
     num_tokens: int = 0
-    choosing: list[Group] = field(default_factory=list)  # Those whose sequences all get logits, in row order.
+    scored: list[Group] = field(default_factory=list)  # Those in the step that score given tokens.
+    num_scored: int = 0  # How many positions get logits for that.
+    choosing: list[Group] = field(default_factory=list)  # Those whose sequences all reach their ends, in row order.
+    num_admitted: int = 0  # How many groups join the batch, or come back to it.
     rejected: list[Group] = field(default_factory=list)  # They have outgrown the pool, or it has shrunk.
 
 

@@ -10,6 +10,8 @@ from hf_paged.scheduling.output import Chunk, Counters, Group, Limits, Scheduler
 from hf_paged.scheduling.sequence import Sequence, Status, Swapped
 
 _NO_DRAFT: list[int] = []
+# Each scored position has a row of logits, which is far larger than all else that a token needs in a step.
+_MAX_SCORED = 1024
 
 
 class Scheduler(Generic[Group]):
@@ -26,6 +28,9 @@ class Scheduler(Generic[Group]):
         self.num_swapped_blocks = 0
         self._tickets = count()
         self._dropped_swaps: list[int] = []
+        self._max_chunk = 0
+        self._held_back: list[Sequence] = []  # The prompts to which that applies in this step.
+        self._being_scored: set[bytes] = set()  # The keys of the blocks that the step is to score.
 
     def add(self, group: Group) -> None:
         self.waiting[group] = None
@@ -56,6 +61,20 @@ class Scheduler(Generic[Group]):
             self._free(sequence)
         group.sequences = children
 
+    def extend(self, group: Group) -> None:
+        """After a `branch` that gave the sequences runs of tokens: let each skip the blocks that the cache holds."""
+        block_size, pool = self.limits.block_size, self.pool
+        group.is_extended = True
+        for sequence in group.sequences if self.limits.prefix_caching else ():
+            for index in range(sequence.num_computed // block_size, sequence.num_reusable(block_size)):
+                if (block := pool.find(sequence.block_key(index, block_size))) is None:
+                    break
+                pool.share([block])
+                pool.release(sequence.blocks[index:])
+                sequence.blocks[index:] = array("i", [block])
+                self.counters.prefix_hit_tokens += (index + 1) * block_size - sequence.num_computed
+                sequence.num_computed = (index + 1) * block_size
+
     def restart(self, group: Group) -> None:
         """Have the group compute all its tokens again, as the first in the queue."""
         self.remove(group)
@@ -63,11 +82,14 @@ class Scheduler(Generic[Group]):
         self.waiting.move_to_end(group, last=False)
         group.status = Status.PREEMPTED
 
-    def schedule(self) -> SchedulerOutput[Group]:
+    def schedule(self, max_chunk: int = 0) -> SchedulerOutput[Group]:
+        """With `max_chunk`, a prompt beside others that are decoding gets that many tokens, and lets later ones by."""
+        self._max_chunk, self._held_back = max_chunk, []
         output: SchedulerOutput[Group] = SchedulerOutput(
             dropped_swaps=self._dropped_swaps, state_copies=self._state_copies
         )
         self._dropped_swaps, self._state_copies = [], []
+        self._being_scored.clear()
         preemptions = self.counters.preemptions
         # Admit nobody after a preemption: they would take the blocks we just freed.
         if self._continue_running(output) and preemptions == self.counters.preemptions:
@@ -129,11 +151,13 @@ class Scheduler(Generic[Group]):
             if window := self.limits.window:
                 for sequence in group.sequences:
                     sequence.free_before((sequence.num_computed - window + 1) // self.limits.block_size, self.pool)
-            num_new_blocks = self._blocks_to_append(group)
+            num_new_blocks = self._blocks_to_extend(group) if group.is_extended else self._blocks_to_append(group)
             while num_new_blocks > self.pool.num_free:
                 if self._preempt_latest(output) is group:
                     return False
-            if num_new_blocks:
+            if group.is_extended:
+                self._extend_blocks(group, output)
+            elif num_new_blocks:
                 self._append_blocks(group, output)
             if not self._schedule_tokens(group, output):
                 return False
@@ -148,18 +172,32 @@ class Scheduler(Generic[Group]):
             width += group.width
             if self.running and (width > self.limits.max_sequences or not self._has_room(group, output)):
                 return
+            if self._gains_by_waiting(group):
+                return
             if not self._place(group, output):
                 if not self.running:
                     self.remove(group)
                     output.rejected.append(group)
                 return
             del self.waiting[group]
-            self.running[group] = None
+            output.num_admitted += 1
+            self.running[group], group.is_extended = None, False
             for sequence in group.sequences if self.limits.has_states else ():
                 # A state is rebuilt from the first token on, even if a sibling has already filled the shared blocks.
                 sequence.state, sequence.num_computed = self._states.allocate(), 0
             if not self._schedule_tokens(group, output):
                 return
+
+    def _gains_by_waiting(self, group: Group) -> bool:
+        """Whether a running prompt is about to compute a block, or its scores, that this group could then share."""
+        if group.is_scored and group.recall_scores(self.pool) in self._being_scored:
+            return True
+        size, sequence = self.limits.block_size, group.sequences[0]
+        return self.limits.prefix_caching and any(
+            (index := other.num_computed // size) < min(sequence.num_reusable(size), len(other.tokens) // size)
+            and other.block_key(index, size) == sequence.block_key(index, size)
+            for other in self._held_back
+        )
 
     def _has_room(self, group: Group, output: SchedulerOutput[Group]) -> bool:
         """A group wider than the whole budget has a step to itself."""
@@ -185,17 +223,39 @@ class Scheduler(Generic[Group]):
                 pool.release([shared])
                 output.copies += shared, blocks[-1]
 
+    def _blocks_to_extend(self, group: Group) -> int:
+        """What each run's first token needs, and the blocks after that token's."""
+        size = self.limits.block_size
+        later = sum((len(seq.tokens) - 1) // size - seq.num_computed // size for seq in group.sequences)
+        return self._blocks_to_append(group) + later
+
+    def _extend_blocks(self, group: Group, output: SchedulerOutput[Group]) -> None:
+        self._append_blocks(group, output)
+        for sequence in group.sequences:
+            while len(sequence.blocks) * self.limits.block_size < len(sequence.tokens):
+                sequence.blocks.append(self.pool.allocate())
+        group.is_extended = False
+
     def _schedule_tokens(self, group: Group, output: SchedulerOutput[Group]) -> bool:
-        """Schedule the group's uncomputed tokens, or as many as fit. Returns whether all did."""
+        """Schedule the group's uncomputed tokens, or as many as fit. Returns whether the step has room for more."""
         sequences = group.sequences
         budget = max(self.limits.max_batch_tokens - output.num_tokens, len(sequences))
+        if group.is_scored:
+            output.scored.append(group)
+            room = max(_MAX_SCORED - output.num_scored, len(sequences))
+            if sum(max(0, len(sequence.tokens) - sequence.first_scored) for sequence in sequences) > room:
+                budget = min(budget, room)
         block_size, owed, has_blocks = self.limits.block_size, 0, True
         for sequence in sequences:
             owed += len(sequence.tokens) - sequence.num_computed
             has_blocks &= len(sequence.tokens) <= len(sequence.blocks) * block_size
-        if owed <= budget and has_blocks:
+        is_held_back = 0 < self._max_chunk < min(owed, budget) and self._would_stall_others(group)
+        if is_held_back:
+            budget = self._max_chunk
+            self._held_back.append(sequences[0])
+        elif owed <= budget and has_blocks:
             for sequence in sequences:
-                self._schedule_chunk(group, sequence, len(sequence.tokens), 1, output)
+                self._schedule_chunk(group, sequence, len(sequence.tokens), int(group.chooses_tokens), output)
             output.choosing.append(group)
             return True
         # Hold back every sequence's last token, since all must get their logits in one step. Going in order fills a
@@ -205,14 +265,25 @@ class Scheduler(Generic[Group]):
             if end > sequence.num_computed:
                 budget -= end - sequence.num_computed
                 self._schedule_chunk(group, sequence, end, 0, output)
-        return False
+        return is_held_back
+
+    def _would_stall_others(self, group: Group) -> bool:
+        """Whether it is on its prompt, and another group is not."""
+        if not any(len(sequence.tokens) - sequence.num_computed > 1 for sequence in group.sequences):
+            return False
+        firsts = (other.sequences[0] for other in self.running if other is not group)
+        return any(len(sequence.tokens) - sequence.num_computed <= 1 for sequence in firsts)
 
     def _schedule_chunk(
         self, group: Group, sequence: Sequence, end: int, num_logits: int, output: SchedulerOutput[Group]
     ) -> None:
         start, block_size = sequence.num_computed, self.limits.block_size
-        if group.scores_prompt:
-            num_logits = end - start
+        if sequence.first_scored < end:
+            first = max(start, sequence.first_scored)
+            num_logits = end - first
+            output.num_scored += num_logits
+            for index in range(first // block_size, end // block_size) if self.limits.prefix_caching else ():
+                self._being_scored.add(sequence.block_key(index, block_size))
         output.chunks.append(Chunk(group, sequence, start, end, _NO_DRAFT, num_logits))
         output.num_tokens += end - start
         sequence.num_computed = end
@@ -274,15 +345,12 @@ class Scheduler(Generic[Group]):
 
     def _find_reusable(self, group: Group) -> tuple[list[int], dict[bytes, int]]:
         """How many leading blocks each sequence can take from the cache or an earlier sibling, and the cached ones."""
-        if group.scores_prompt:
-            return [0], {}
         block_size = self.limits.block_size
         reusable = []
         cached: dict[bytes, int] = {}
         of_siblings: set[bytes] = set()
         for sequence in group.sequences:
-            # The last token is always computed, for its logits, and so lies in a block of the sequence's own.
-            keys = [sequence.block_key(index, block_size) for index in range((len(sequence.tokens) - 1) // block_size)]
+            keys = [sequence.block_key(index, block_size) for index in range(sequence.num_reusable(block_size))]
             num_found = 0
             for key in keys:
                 if key not in of_siblings:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from hf_paged.scheduling.block_pool import BlockPool
 
+UNSCORED = 1 << 62  # Past any position.
+
 
 class Sequence:
     """The first `num_computed` tokens have their keys and values in `blocks`; the rest are still to compute.
@@ -16,8 +18,8 @@ class Sequence:
     """
 
     __slots__ = (
-        "_keys", "adapter", "blocks", "namespace", "num_computed", "num_freed", "past", "past_len", "prefill_len",
-        "prompt_index", "state", "tokens",
+        "_keys", "adapter", "blocks", "first_scored", "namespace", "num_computed", "num_freed", "past", "past_len",
+        "prefill_len", "prompt_index", "state", "tokens",
     )  # fmt: skip
 
     def __init__(self, tokens: "array[int]", namespace: bytes, prompt_index: int = 0) -> None:
@@ -27,6 +29,7 @@ class Sequence:
         self.adapter: str | None = None  # None for the active ones. The namespace must tell adapters apart.
         self.blocks = array("i")
         self.num_computed = 0
+        self.first_scored = UNSCORED  # From this position on, every token needs logits, and so no cache can serve it.
         self.num_freed = 0  # How many leading blocks a window has left behind. Their ids stay in the table, unheld.
         self.prefill_len = len(tokens)  # How many tokens stock would compute in its first forward.
         self.state = -1  # The slot of its recurrent state, while it runs on a model that has one.
@@ -43,6 +46,10 @@ class Sequence:
             parent = keys[-1] if keys else sha256(self.namespace).digest()
             keys.append(sha256(parent + self.tokens[start : start + block_size].tobytes()).digest())
         return keys[index]
+
+    def num_reusable(self, block_size: int) -> int:
+        """How many leading blocks others may have computed for it. The last token lies in a block of its own."""
+        return min(len(self.tokens) - 1, self.first_scored) // block_size
 
     def fork(self, pool: BlockPool, dropped: "Sequence | None" = None) -> "Sequence":
         """The child takes over the holds of a sibling that is about to be `dropped`, as far as their tables agree. So
@@ -103,8 +110,14 @@ class SequenceGroup:
         self.width = width  # The most sequences it will have.
         self.status = Status.WAITING
         self.draft: list[int] = []  # Guesses at a lone sequence's next tokens, which the running step verifies.
-        self.scores_prompt = False  # While set, every token is computed, cached or not, and gets logits.
+        self.is_scored = False  # Whether any sequence may have a `first_scored`.
+        self.chooses_tokens = True  # If not, the sequences' last tokens need no logits unless they are scored.
+        self.is_extended = False  # Whether it has just been given runs of tokens, which have no blocks yet.
         self.swapped: Swapped | None = None
+
+    def recall_scores(self, pool: BlockPool) -> bytes | None:
+        """Move `first_scored` past what the pool's notes hold. Returns the key of a note that would take it further."""
+        return None
 
     def forget_blocks(self) -> None:
         """Drop the block tables without freeing them, because their pool is gone."""

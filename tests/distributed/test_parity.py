@@ -82,13 +82,17 @@ def everything_returned(model):
     if not distributed.is_initialized() or distributed.get_rank() == 0:
         torch.manual_seed(5)
     drawn = served(model, **inputs, max_new_tokens=6, do_sample=True)
-    request = DetailedRequest(PROMPTS[1], Details(top_n=2, prompt_logprobs=True), max_new_tokens=4, logprobs=True)
-    tokens = list(engine.stream(request))
+    details = Details(top_n=2, prompt_logprobs=True, prompt_top_n=2)
+    tokens = list(engine.stream(DetailedRequest(PROMPTS[1], details, max_new_tokens=4, logprobs=True)))
+    # More trees than are in the engine at once.
+    scores = engine.score([([3 + n % 90, *PROMPTS[0][:3]], [3 + n // 90, 7]) for n in range(630)])
     exact = [
         x.tolist() for x in (greedy.sequences, beams.sequences, beams.beam_indices, embedded, guessed, long, drawn)
     ]
     exact += streamer.seen, [(x.token_id, x.finish_reason, [token_id for token_id, _ in x.top]) for x in tokens]
     floats = [greedy.scores, greedy.logits, beams.scores, beams.sequences_scores, tokens[0].prompt_logprobs]
+    exact += [[token_id for token_id, _ in top] for top in tokens[0].prompt_top], [x.is_greedy for x in scores]
+    floats.append([score.logprobs for score in scores])
     return exact, [*floats, [(x.logprob, *(logprob for _, logprob in x.top)) for x in tokens]]
 
 

@@ -181,3 +181,13 @@ def test_results_come_as_they_complete_or_in_order():
 def test_an_engine_keeps_its_model_alive():
     engine = model_pair()[1].engine
     assert len(token_ids(engine.generate([Request(PROMPTS[0], **LONG)]))[0]) == 20
+
+
+def test_a_front_end_sees_each_step_before_and_after():
+    _, paged = model_pair(speculation="off")
+    client, sizes, reports = paged.engine.client, [], []
+    client.watcher, client.on_step = lambda _, output: sizes.append(output.num_tokens), reports.append
+    paged.engine.generate([hf_paged.Request(x, max_new_tokens=2, min_new_tokens=2) for x in random_prompts(5, 7)])
+    assert sizes == [12, 2]
+    assert [report[:4] for report in reports] == [(True, True, 2, 2), (True, False, 0, 2)]
+    assert all(seconds > 0 for report in reports for seconds in report[4:])

@@ -51,7 +51,7 @@ def test_random_arrivals_forks_and_aborts(seed):
     limits = Limits(size, num_blocks, rng.choice([1, 5, 16, 99]), rng.choice([1, 4, 99]), rng.choice([0, 6, 999]),
                     retained_blocks=rng.choice([0, 3, 99]))  # fmt: skip
     scheduler, memory, swapped = Scheduler(limits, Counters()), [[None] * size for _ in range(num_blocks)], {}
-    tokens_left = {}
+    tokens_left, max_chunk = {}, seed % 3
     for step in range(20_000):
         if step < 60 and rng.random() < 0.5:
             prompt, width, budget = (
@@ -67,7 +67,7 @@ def test_random_arrivals_forks_and_aborts(seed):
             group = rng.choice(list(tokens_left))
             scheduler.remove(group)
             del tokens_left[group]
-        output = scheduler.schedule()
+        output = scheduler.schedule(max_chunk)
         assert not output.rejected
         assert output.num_tokens <= max(limits.max_batch_tokens, 4)
         assert scheduler.num_swapped_blocks <= limits.swap_blocks
@@ -129,3 +129,26 @@ def test_a_draft_takes_only_free_blocks_and_gives_back_those_of_wrong_guesses():
     scheduler.branch(second, [extended(second, 0, 8)])
     assert [(chunk.start, chunk.end) for chunk in scheduler.schedule().chunks] == [(5, 6), (4, 5)]
     assert (scheduler.counters.preemptions, scheduler.pool.num_free) == (0, 1)
+
+
+def test_a_long_prompt_beside_a_decoding_one_is_held_back_and_lets_short_ones_by():
+    scheduler = Scheduler(Limits(4, 99, 64, 8), Counters())
+    decoding, long, short, twin = (
+        SequenceGroup([Sequence(array("i", tokens), b"")], 1) for tokens in ([1], [2] * 21, [3] * 5, [2] * 22)
+    )
+
+    def step():
+        output = scheduler.schedule(max_chunk=8)
+        for group in output.choosing:
+            scheduler.branch(group, [extended(group, 0, 5)])
+        return {chunk.group: chunk.end - chunk.start for chunk in output.chunks}
+
+    for group in (decoding, long, short, twin):
+        scheduler.add(group)
+    assert step() == {decoding: 1, long: 8, short: 5}
+    assert step() == {decoding: 1, long: 8, short: 1}  # The twin waits for the blocks that it can share.
+    assert step() == {decoding: 1, long: 5, short: 1, twin: 2}
+    for group in (decoding, long, short, twin):
+        scheduler.remove(group)
+    scheduler.add(alone := SequenceGroup([Sequence(array("i", [4] * 30), b"")], 1))
+    assert step() == {alone: 30}
