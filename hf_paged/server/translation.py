@@ -6,6 +6,7 @@ from typing import Any
 from llguidance import LLMatcher
 from transformers import WatermarkLogitsProcessor
 
+from hf_paged.chat.penalties import CountPenalty, LogitBias, SharePenalty
 from hf_paged.decoding.repetition import RepetitionPenalty
 from hf_paged.engine.request import DetailedRequest, Details
 from hf_paged.lazy import lazy_property
@@ -13,7 +14,6 @@ from hf_paged.server.config import ServerConfig
 from hf_paged.server.errors import check_at_most, invalid
 from hf_paged.server.grammar.masking import GrammarMask
 from hf_paged.server.options import Options
-from hf_paged.server.penalties import CountPenalty, LogitBias, SharePenalty
 from hf_paged.server.served_model import ServedModel
 from hf_paged.server.stops import StopTest
 from hf_paged.server.vocabulary import Vocabulary

@@ -1,4 +1,4 @@
-"""The logits processors of the two protocols that transformers has no match for."""
+"""The logits processors of OpenAI's and TGI's protocols that transformers has no match for."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
