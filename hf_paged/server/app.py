@@ -19,6 +19,7 @@ from hf_paged.server.routes.openai_replies import package_version
 from hf_paged.server.routes.posts import POSTS, Post
 from hf_paged.server.routes.status import status_routes
 from hf_paged.server.service import Service
+from hf_paged.server.ui.routes import ui_routes
 
 # A 413 closes the connection, because nothing else stops the server from reading the rest of a large body.
 _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 413: {"connection": "close"}}
@@ -43,6 +44,7 @@ def build_app(model: Any, tokenizer: Any, config: ServerConfig) -> FastAPI:
     for path, post in POSTS.items():
         app.post(path, name=post.answer.__name__, description=post.answer.__doc__)(_endpoint(service, post))
     app.include_router(status_routes(service))
+    app.include_router(ui_routes(service))
     app.add_middleware(
         CORSMiddleware,
         allow_origins=config.cors_allow_origin,

@@ -1,0 +1,1 @@
+"""The page at `/ui`. See docs/ui.md."""
