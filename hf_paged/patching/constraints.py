@@ -76,9 +76,12 @@ def is_per_prompt(name: str, value: Any) -> bool:
 
 
 def compile_constraint(given: Mapping[str, Any], tokenizer: Any, vocab_size: int, config: Any) -> Grammar | None:
-    """The grammar of one prompt's arguments."""
-    if (text := from_constraint(**given)) is None:
-        return None
+    """The grammar of one prompt's arguments. Our own front ends may give a `grammar`: compiled, or in Lark."""
+    own, text = given.get("grammar"), from_constraint(*map(given.get, CONSTRAINTS))
+    if own is not None and (text or not isinstance(own, Grammar | str)):
+        raise GrammarError("give a prompt one constraint: `json_schema`, `regex` or `choices`")
+    if isinstance(text := text or own, Grammar | None):
+        return text
     name = next(name for name, value in given.items() if value is not None)
     if not hasattr(tokenizer, "is_fast"):
         raise GrammarError(f"`{name}` needs the model's tokenizer: pass tokenizer=tokenizer")

@@ -8,7 +8,6 @@ import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.configuration_utils import GenerationMode
 
-from hf_paged.decoding.grammar.matching import Grammar
 from hf_paged.decoding.grammar.notation import CONSTRAINTS
 from hf_paged.decoding.step import ProcessRecipe
 from hf_paged.decoding.strategy import Prompt
@@ -51,12 +50,11 @@ class RequestTranslator:
             raise ValueError(f"adapter must be the name of a loaded adapter, not {request.adapter!r}")
         prompt.adapter = request.adapter
         input_ids = torch.tensor([prompt.token_ids], dtype=torch.long, device=device)
-        fields = {name: value for name, value in request.fields.items() if name != "grammar" or value is not None}
-        constraint = {name: fields.pop(name) for name in CONSTRAINTS if name in fields}
-        compiled = fields.pop("grammar") if isinstance(fields.get("grammar"), Grammar) else None  # The server's way.
+        fields = dict(request.fields)
+        constraint = {name: fields.pop(name) for name in (*CONSTRAINTS, "grammar") if name in fields}
         config = self._config(fields, input_ids)
         vocab_size = self._snapshot.model.num_logits
-        prompt.grammar = compiled or compile_constraint(constraint, request.tokenizer, vocab_size, config)
+        prompt.grammar = compile_constraint(constraint, request.tokenizer, vocab_size, config)
         own = request.logits_processor
         callers = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
         if not all(callable(processor) or isinstance(processor, ProcessRecipe) for processor in callers):

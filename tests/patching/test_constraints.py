@@ -214,6 +214,10 @@ def test_a_dead_end_fails_alone(paged, settings):
     assert paged.engine.stats().blocks_used == 0
 
 
+def test_a_front_end_may_pass_lark(paged):
+    assert paged.engine.generate([ask(grammar='start: "a" rest\nrest: "bc"')])[0].outputs[0].text == "abc"
+
+
 def test_choices_are_literal(paged):
     choices = ["", "a.*", '"\\\n\x7f', "é😀", " Hello world"]
     results = paged.engine.generate([ask(choices=[choice]) for choice in choices])
