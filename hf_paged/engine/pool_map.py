@@ -17,7 +17,7 @@ from hf_paged.scheduling.sequence import Status
 
 CACHED = -1  # In place of a number of holders: nobody holds the block, but a later prompt can find it.
 # These bound the work of a step and of a reading, whatever the size of the pool and of the batch.
-MAX_CELLS = 384
+MAX_CELLS = 192
 MAX_REQUESTS = 8
 MAX_ROWS = 8
 MAX_COLUMNS = 48

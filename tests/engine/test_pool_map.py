@@ -37,7 +37,7 @@ def test_an_unused_pool_is_all_free():
     engine.generate([])
     view = pool_map.read()
     assert (view.free, view.cached, view.owned, view.shared, view.requests) == (200, 0, 0, 0, [])
-    assert view.cells == [0] * 200
+    assert view.cells == [0] * MAX_CELLS
 
 
 def test_beams_share_their_prompt_and_stay_visible_after_their_end():

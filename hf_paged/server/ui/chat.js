@@ -3,7 +3,7 @@
 import { Refusal, stream } from "./api.js";
 import { byId, counted, number } from "./dom.js";
 import { beamPrompt, longPrompt } from "./examples.js";
-import { readSettings, requestFor, server } from "./settings.js";
+import { readSettings, requestFor } from "./settings.js";
 import { Reply, showPrompt } from "./transcript.js";
 
 const LOST = "The connection to the server was lost. Send the message again when it is back.";
@@ -35,7 +35,7 @@ async function ask(text, earlier, settings) {
   }
   reply.end([
     settings.adapter && `adapter ${settings.adapter}`,
-    `${number(usage.prompt_tokens)} in, ${counted(usage.completion_tokens, "token")} out`,
+    `${counted(usage.prompt_tokens, "token")} in, ${number(usage.completion_tokens)} out`,
     settings.beams > 1 ? `${settings.beams} beams, best first` : `first token after ${number(firstToken - start)} ms`,
     isCut && "cut at max tokens",
   ]);
@@ -52,11 +52,11 @@ async function converse(settings) {
 
 // The examples stay out of the conversation, and are short so that the map is soon complete.
 async function tryBeams(settings) {
-  await ask(beamPrompt(), [], { ...shortened(settings, 48), beams: Math.min(4, server.max_num_beams) });
+  await ask(beamPrompt(), [], { ...shortened(settings, 48), beams: 4 });
 }
 
 async function tryTwice(settings) {
-  const [text, own] = [longPrompt(), { ...shortened(settings, 24), beams: 1 }];
+  const [text, own] = [longPrompt(), { ...shortened(settings, 32), beams: 1 }];
   if ((await ask(text, [], own)).isWhole) await ask(text, [], own);
 }
 

@@ -20,6 +20,7 @@ async function watch() {
       if (!document.hidden && !isPaused) await refresh();
       await sleep(POLL_MS);
     } catch (error) {
+      console.warn(error);
       isConnected = false; // What comes back may be another server, with another model.
       if (error.status === 401) await askForKey();
       else await showLost();

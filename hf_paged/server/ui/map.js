@@ -29,7 +29,7 @@ export function drawMap(pool) {
 }
 
 export function explainPool(pool, server) {
-  const block = `Each square is a block, which holds the keys and values of ${counted(pool.block_size, "token")}.`;
+  const block = `A square is a block: the keys and values of ${counted(pool.block_size, "token")}.`;
   setText(byId("pool-note"), server.prefix_caching ? block : `${block} This server does not cache prefixes.`);
 }
 

@@ -36,7 +36,8 @@ function lesson({ tables, first_column, num_sequences, hit_tokens, prompt_tokens
   if (tables.length > 1) {
     const blocks = tables.flat();
     const subject = first_column || tables.length < num_sequences ? "As far as shown, " : "";
-    parts.push(`${subject}${tables.length} sequences in ${counted(new Set(blocks).size, "block")}, not ${blocks.length}.`);
+    const held = counted(new Set(blocks).size, "block");
+    parts.push(`${subject}${tables.length} sequences in ${held}, not ${blocks.length}.`);
   }
   if (hit_tokens) parts.push(`${number(hit_tokens)} of ${number(prompt_tokens)} prompt tokens came from the cache.`);
   else if (hit_tokens === 0 && !parts.length) parts.push("The whole prompt was new.");
@@ -63,7 +64,8 @@ function column(rows, index, wasFound) {
     const [block, count] = [blocks[index], holders[index]];
     if (block === undefined) return;
     if (block !== rows[row - 1]?.blocks[index]) {
-      const box = element("span", `block ${wasFound && count === 1 ? "cached" : stateOf(count)}`, element("i", "", block));
+      const state = wasFound && count === 1 ? "cached" : stateOf(count);
+      const box = element("span", `block ${state}`, element("i", "", block));
       if (count > 1) box.append(element("small", "", `×${count}`));
       box.title = describe(block, count) + (wasFound ? ", found in the cache" : "");
       box.style.gridRowStart = row + 1;

@@ -16,7 +16,8 @@ export class Reply {
   constructor(numBeams) {
     this.boxes = Array.from({ length: numBeams }, () => textBox());
     this.footer = element("p", "note", numBeams > 1 ? "Searching. Beams arrive when the search ends." : "Waiting");
-    const body = numBeams > 1 ? element("ol", "beams", ...this.boxes.map((box) => element("li", "", box))) : this.boxes[0];
+    const list = () => element("ol", "beams", ...this.boxes.map((box) => element("li", "", box)));
+    const body = numBeams > 1 ? list() : this.boxes[0];
     this.node = turn("assistant", "Model", body, this.footer);
     this.node.ariaBusy = "true"; // A screen reader then reads the whole reply, and not each token.
     keepingScroll(() => log.append(this.node));
