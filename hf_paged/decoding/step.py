@@ -44,18 +44,3 @@ class ProcessRecipe(ABC):
 # Says why each row of a step ends, if it does. It also gets the scores kept so far, if any. In beam search the rows are
 # the candidates, so their parents are places among the candidates of the previous call.
 Stop = Callable[[Step, list[Tensor] | None], list[FinishReason | None]]
-
-
-class Histories(list[list[int]]):
-    """Every row's new tokens, for a stopping rule that wants them as lists."""
-
-    def __init__(self, num_rows: int) -> None:
-        super().__init__([] for _ in range(num_rows))
-        self.parents: list[int] | None = None  # The last step's.
-
-    def follow(self, step: Step) -> None:
-        self.parents = step.parents
-        if step.parents is not None:
-            self[:] = [row[:] for row in step.inherited(self)]
-        for row, token_id in zip(self, step.token_ids, strict=True):
-            row.append(token_id)

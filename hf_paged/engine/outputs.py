@@ -1,5 +1,7 @@
 """Reading a request's tokens, on the caller's thread, while or after they are made."""
 
+from collections.abc import Iterator
+
 from hf_paged.decoding.detokenizer import Detokenizer
 from hf_paged.decoding.sampling_params import FinishReason
 from hf_paged.decoding.strategy import OutputRow
@@ -31,20 +33,18 @@ class TokenReader:
     def has_news(self) -> bool:
         return self._state.is_done or (self._state.num_steps > self._num_read and bool(self._state.strategy.outputs))
 
-    def read(self) -> list[Token]:
-        """The tokens that have come since the last time."""
+    def read(self) -> Iterator[Token]:
+        """The tokens that have come since the last time. Each is decoded only when it is asked for."""
         self.is_exhausted = self._state.is_done
         num_steps, rows = self._state.num_steps, self._state.strategy.outputs
         if not rows:
-            return []
-        tokens = []
+            return
         for step in range(self._num_read, num_steps):
             for index, row in enumerate(rows):
                 reason, length = row.finish_reason, row.num_new_tokens  # In this order: the reason is written last.
                 if step < length:
-                    tokens.append(self._token(index, row, step, reason if step == length - 1 else None))
+                    yield self._token(index, row, step, reason if step == length - 1 else None)
         self._num_read = num_steps
-        return tokens
 
     def _token(self, index: int, row: OutputRow, step: int, reason: FinishReason | None) -> Token:
         state, request, token_id = self._state, self._request, row.tokens[row.prompt_len + step]

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from hf_paged.decoding.sampling_params import FinishReason
+from hf_paged.decoding.step import Step
 
 
 class Request:
@@ -50,8 +51,8 @@ class Details:
     top_n: int = 0  # How many of the likeliest tokens to report at each step. Not for beams.
     prompt_logprobs: bool = False
     must_fit: bool = False  # Refuse it at once unless the cache could hold it at its full length.
-    # Given each row's new tokens, or each beam candidate's, says which end there. It runs inside the step.
-    stop: Callable[[list[list[int]]], list[bool]] | None = None
+    # Given each row's newest token, or each beam candidate's, says which end there. It runs inside the step.
+    stop: Callable[[Step], list[bool]] | None = None
     prompt_top_n: int = 0  # With `prompt_logprobs`: how many of the likeliest tokens to report at each position.
 
 

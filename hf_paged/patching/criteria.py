@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from hf_paged.decoding.step import FinishReason, Histories, Step, Stop
+from hf_paged.decoding.step import FinishReason, Step, Stop
 from hf_paged.decoding.stop_strings import StopStrings
 from hf_paged.lazy import lazy_property
 from hf_paged.patching.batch_view import BatchView, GrowingIds
@@ -17,7 +17,7 @@ _STATELESS = (transformers.MaxTimeCriteria, transformers.StopStringCriteria, Qui
 
 
 class Stopping:
-    def __init__(self, criteria: list[Any], ends_rows: Callable[[list[list[int]]], list[bool]] | None) -> None:
+    def __init__(self, criteria: list[Any], ends_rows: Callable[[Step], list[bool]] | None) -> None:
         self.ends_rows = ends_rows
         self.max_length: int = min(c.max_length for c in criteria if isinstance(c, transformers.MaxLengthCriteria))
         self.eos_ids: set[int] = set()
@@ -50,8 +50,7 @@ class _RequestCriteria:
     def __call__(self, step: Step, scores: list[Tensor] | None) -> list[FinishReason | None]:
         reasons: list[FinishReason | None] = [None] * len(step.token_ids)
         if ends_rows := self._stopping.ends_rows:
-            self._histories.follow(step)
-            reasons = ["stop_sequence" if ends else None for ends in ends_rows(self._histories)]
+            reasons = ["stop_sequence" if ends else None for ends in ends_rows(step)]
         if self._reads_ids:
             self._ids.follow(step)
         for criterion in self._stopping.called:
@@ -83,7 +82,3 @@ class _RequestCriteria:
     @lazy_property
     def _ids(self) -> GrowingIds:
         return GrowingIds(self._view, self._rows_per_prompt)
-
-    @lazy_property
-    def _histories(self) -> Histories:
-        return Histories(len(self._view.prompts) * self._rows_per_prompt)

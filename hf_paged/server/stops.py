@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from copy import copy
 
 from hf_paged.decoding.detokenizer import Detokenizer
-from hf_paged.decoding.step import Histories
+from hf_paged.decoding.step import Step
 from hf_paged.server.vocabulary import Vocabulary
 
 
@@ -44,16 +44,15 @@ class StopTest:
         # Special tokens leave no text, yet "<|im_end|>" is a common stop string.
         self._stop_ids = {token_id for token_id, text in vocabulary.special_texts.items() if text in stops}
 
-    def __call__(self, histories: list[list[int]]) -> list[bool]:
-        parents = histories.parents if isinstance(histories, Histories) else None
+    def __call__(self, step: Step) -> list[bool]:
         if not self._rows:
             first = Detokenizer(self._vocabulary, self._prompt), StopScanner(self._stops, True)
-            self._rows = [_fork(*first) for _ in histories]
-        elif parents is not None:  # A beam candidate is not the one that had its place a step ago.
-            self._rows = [_fork(*self._rows[parent]) for parent in parents]
+            self._rows = [_fork(*first) for _ in step.token_ids]
+        elif step.parents is not None:  # A beam candidate is not the one that had its place a step ago.
+            self._rows = [_fork(*self._rows[parent]) for parent in step.parents]
         return [
-            self._reaches_stop(*row, history[-1]) or history[-1] in self._stop_ids
-            for row, history in zip(self._rows, histories, strict=True)
+            self._reaches_stop(*row, token_id) or token_id in self._stop_ids
+            for row, token_id in zip(self._rows, step.token_ids, strict=True)
         ]
 
     def _reaches_stop(self, detokenizer: Detokenizer, scanner: StopScanner, token_id: int) -> bool:

@@ -141,7 +141,8 @@ def test_details_report_the_prompt_and_the_likeliest_tokens_even_on_a_cache_hit(
     stock, paged = model_pair(block_size=4, max_batch_tokens=8, frozen_weights=True)
     prompt = PROMPTS[1]
     paged.engine.generate([Request(prompt)])
-    details = Details(top_n=3, prompt_logprobs=True, stop=lambda rows: [len(row) == 2 for row in rows])
+    verdicts = iter([[False], [True]])
+    details = Details(top_n=3, prompt_logprobs=True, stop=lambda _: next(verdicts))
     first, second = paged.engine.stream(DetailedRequest(prompt, details, logprobs=True))
     logprobs = stock(torch.tensor([prompt])).logits[0].log_softmax(-1)
     assert first.prompt_logprobs == pytest.approx(logprobs[range(20), prompt[1:]].tolist(), abs=1e-4)
