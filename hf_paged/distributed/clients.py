@@ -68,8 +68,8 @@ class _Announcer:
 
 
 class _RankRunner(Runner):
-    def __init__(self, layout: CacheLayout, ops: Ops, runner_id: int, announcer: _Announcer) -> None:
-        super().__init__(layout, ops)
+    def __init__(self, layout: CacheLayout, ops: Ops, cuda_graphs: bool, runner_id: int, announcer: _Announcer) -> None:
+        super().__init__(layout, ops, cuda_graphs)
         self.id = runner_id
         self._announcer = announcer
 
@@ -89,7 +89,7 @@ class _RankSnapshots(Snapshots):
         self._announcer = announcer
         self._num_runners = 0
         tp_group, paged = announcer.tp_group, PagedModel(model, self._findings)
-        layout = paged.cache_layout(config.block_size)
+        layout = replace(paged.cache_layout(config.block_size), is_int8=config.kv_cache_dtype == "int8")
         setup = crc32(repr((config, model._paged_shard.whole_shapes, len(layout.devices), layout.dtype)).encode())
         # This also waits until every rank holds its weights, so that the memory which is free then stays free.
         if any(other != [setup] for other in tp_group.compare([setup])):
@@ -97,17 +97,19 @@ class _RankSnapshots(Snapshots):
         own = plan_limits(config, layout, paged.vocab_size, tp_group.num_local_ranks)
         num_blocks, swap_blocks = map(min, zip(*tp_group.compare([own.num_blocks, own.swap_blocks]), strict=True))
         self._limits = replace(own, num_blocks=num_blocks, swap_blocks=swap_blocks)
-        self._item_bytes = layout.dtype.itemsize
+        self._item_bytes = layout.stored_dtype.itemsize
 
     def new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
         self._num_runners += 1
         # The same on all ranks, unless they have gone through different dtypes.
-        return _RankRunner(layout, ops, crc32(f"{self._num_runners} {layout.dtype}".encode()), self._announcer)
+        runner_id = crc32(f"{self._num_runners} {layout.dtype}".encode())
+        return _RankRunner(layout, ops, self.config.cuda_graphs, runner_id, self._announcer)
 
     def plan_limits(self, layout: CacheLayout, vocab_size: int) -> Limits:
         if self.config.num_blocks:
             return self._limits
-        return replace(self._limits, num_blocks=self._limits.num_blocks * self._item_bytes // layout.dtype.itemsize)
+        num_blocks = self._limits.num_blocks * self._item_bytes // layout.stored_dtype.itemsize
+        return replace(self._limits, num_blocks=num_blocks)
 
 
 class _Rank(CoreClient):
@@ -193,6 +195,8 @@ class Leader(_Rank):
 
 class Follower(_Rank):
     """Has no core of its own. Its step is to wait for rank 0's next message, and to do what that says."""
+
+    shows_progress = False
 
     def __init__(self, config: PagedConfig, model: Any, shard: Shard) -> None:
         super().__init__(config, model, shard)

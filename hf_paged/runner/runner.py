@@ -21,13 +21,13 @@ from hf_paged.scheduling.output import SchedulerOutput
 class Runner:
     """Owns the cache's tensors and the CUDA graphs. It outlives calls, so it keeps no reference to the model."""
 
-    def __init__(self, layout: CacheLayout, ops: Ops) -> None:
+    def __init__(self, layout: CacheLayout, ops: Ops, cuda_graphs: bool = True) -> None:
         self.ops = ops
         self.cache = PagedKVCache(layout, ops)
         self._gpus = [device for device in layout.devices if device.type == "cuda"]
         self._streams: list[torch.cuda.Stream] = []
         self.graphs: DecodeGraphs | None = None
-        if len(self._gpus) == 1 and ops.name == "cuda":
+        if cuda_graphs and len(self._gpus) == 1 and ops.name == "cuda":
             self.graphs = DecodeGraphs(self._gpus[0], partial(CudaRecorder, self._gpus[0]))
 
     def wait_for_devices(self) -> None:
