@@ -28,6 +28,8 @@ class CoreClient:
     A patched model holds one. It refers back to the model only while it has work, so `del model` frees both.
     """
 
+    shows_progress = True
+
     def __init__(self, config: PagedConfig) -> None:
         self.config = config
         self.counters = Counters()
@@ -39,6 +41,7 @@ class CoreClient:
         self.engine: Callable[[], Any] = lambda: None  # A weak reference to the model's `Engine`.
         self.watcher: Watcher | None = None
         self.on_step: Callable[[StepReport], None] | None = None
+        self.redraws: list[Callable[[], None]] = []  # Of the progress bars that are open.
         self.max_chunk = 0  # If set, the most tokens that one prompt gets in a step in which others are decoding.
         self._lock = StepLock()
         self._background = BackgroundStepper()
@@ -158,6 +161,8 @@ class CoreClient:
         report = self.core.step(self.watcher, self.max_chunk)
         if self.on_step:
             self.on_step(report)
+        for redraw in self.redraws[:]:
+            redraw()
         if not report.is_ok:
             try:
                 self.core.runner.wait_for_devices()

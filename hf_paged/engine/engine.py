@@ -2,18 +2,18 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import AsyncGenerator, Callable, Generator, Iterable, Iterator, Sequence, Sized
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from hf_paged.config import PagedConfig
 from hf_paged.decoding.ngram_drafter import NGramDrafter
-from hf_paged.decoding.pair_tree import Pair
 from hf_paged.engine.core_client import CoreClient
 from hf_paged.engine.outputs import TokenReader, read_result
 from hf_paged.engine.pairs import PairsState, plant_trees, read_pairs
+from hf_paged.engine.progress import progress_bar
 from hf_paged.engine.request import BadRequest, DetailedRequest, Request, Result, Score, Stats, Token
 from hf_paged.engine.request_state import RequestState
 from hf_paged.engine.snapshot import ModelSnapshot
@@ -53,8 +53,12 @@ class Engine:
         If one fails while it runs, the others finish first. Its error is then raised with an attribute `results`,
         which holds their results and None for each that failed.
         """
-        with closing(self.as_completed(requests, in_order=True)) as running:
-            outcomes = [outcome for _, outcome in running]
+        listed, by_index = _listed(requests), {}
+        with closing(self.as_completed(listed)) as running, self.progress_bar(len(listed), "request") as count:
+            for index, outcome in running:
+                by_index[index] = outcome
+                count(1)
+        outcomes = [by_index[index] for index in range(len(listed))]
         results = [outcome if isinstance(outcome, Result) else None for outcome in outcomes]
         for outcome in outcomes:
             if isinstance(outcome, BaseException):
@@ -66,9 +70,7 @@ class Engine:
         self, requests: Iterable[Request], *, in_order: bool = False
     ) -> Generator[tuple[int, Outcome], None, None]:
         """Check all requests now. Iterating runs them, and yields each one's index with its result or its error."""
-        if isinstance(requests, Request):
-            raise ValueError("the engine takes a list of requests; pass [request]")
-        listed = list(requests)
+        listed = _listed(requests)
         states = self.prepare(listed)
         ready = deque(range(len(states)) if in_order else ())
 
@@ -140,17 +142,14 @@ class Engine:
         What pairs begin with alike is computed once. A list is checked before any of it runs, and an iterator as it is
         read.
         """
-        snapshot = self._servable_snapshot()
-        if adapter is not None:
-            if not isinstance(adapter, str):
-                raise ValueError(f"adapter must be the name of a loaded adapter, not {adapter!r}")
-            snapshot.model.lora.check_choice(adapter)
-        for _ in read_pairs(pairs if isinstance(pairs, Sequence) else (), snapshot):
-            pass
         scores: dict[int, Score] = {}
-        with closing(self._computed_trees(read_pairs(pairs, snapshot), snapshot, adapter)) as trees:
-            for tree in trees:
-                scores.update(tree.scores())
+        with (
+            closing(self.scores_as_completed(pairs, adapter)) as running,
+            self.progress_bar(len(pairs) if isinstance(pairs, Sized) else None, "pair") as count,
+        ):
+            for index, score in running:
+                scores[index] = score
+                count(1)
         return [scores[index] for index in range(len(scores))]
 
     def stats(self) -> Stats:
@@ -198,6 +197,41 @@ class Engine:
                 states[-1].score_prompt(request.details.prompt_top_n)
         return states
 
+    def scores_as_completed(
+        self, pairs: Iterable[Any], adapter: str | None = None
+    ) -> Generator[tuple[int, Score], None, None]:
+        """Each pair's index and score. Only enough trees to keep the batch full are in the engine at a time."""
+        snapshot = self._servable_snapshot()
+        if not isinstance(adapter, str | None):
+            raise ValueError(f"adapter must be the name of a loaded adapter, not {adapter!r}")
+        if adapter is not None:
+            snapshot.model.lora.check_choice(adapter)
+        for _ in read_pairs(pairs if isinstance(pairs, Sequence) else (), snapshot):
+            pass
+        trees, width = plant_trees(read_pairs(pairs, snapshot), snapshot), 0
+        states: list[PairsState] = []
+        try:
+            while True:
+                num_old = len(states)
+                while width < 2 * snapshot.limits.max_sequences and (tree := next(trees, None)):
+                    states.append(PairsState(snapshot, tree, adapter))
+                    width += states[-1].width
+                if not states:
+                    return
+                self._client.submit(states[num_old:])
+                for _ in range(-(-len(states) // 4)):
+                    self.wait(lambda: states[0].is_done, states)
+                    if states[0].error:
+                        raise states[0].error
+                    width -= states[0].width
+                    yield from states.pop(0).scores()
+                snapshot = self.snapshot(snapshot)
+        finally:
+            self._client.abort(states)
+
+    def progress_bar(self, total: int | None, unit: str) -> AbstractContextManager[Callable[[int], Any]]:
+        return progress_bar(self._client, total, unit)
+
     @contextmanager
     def submitted(self, states: list[RequestState], in_background: bool = False) -> Iterator[None]:
         """Submit the requests, and abort those that are unfinished when the block ends."""
@@ -228,33 +262,15 @@ class Engine:
         try:
             return self.snapshot()
         except Unsupported as obstacle:
-            raise ValueError(f"the engine cannot serve this model: {obstacle}. model.generate() still works") from None
-
-    def _computed_trees(
-        self, pairs: Iterable[Pair], snapshot: ModelSnapshot, adapter: str | None
-    ) -> Generator[PairsState, None, None]:
-        """Only enough trees to keep the batch full are in the engine at a time."""
-        trees, width = plant_trees(pairs, snapshot), 0
-        states: list[PairsState] = []
-        try:
-            while True:
-                snapshot, num_old = self.snapshot(snapshot), len(states)
-                while width < 2 * snapshot.limits.max_sequences and (tree := next(trees, None)):
-                    states.append(PairsState(snapshot, tree, adapter))
-                    width += states[-1].width
-                if not states:
-                    return
-                self._client.submit(states[num_old:])
-                for _ in range(-(-len(states) // 4)):
-                    self.wait(lambda: states[0].is_done, states)
-                    if states[0].error:
-                        raise states[0].error
-                    width -= states[0].width
-                    yield states.pop(0)
-        finally:
-            self._client.abort(states)
+            raise Unsupported(f"the engine cannot serve this model: {obstacle}. model.generate() still works") from None
 
     def _catch_up(self, state: RequestState) -> None:
         """The model may have changed between the making of a stream and its start."""
         if (current := self._client.renew(state.snapshot)) is not state.snapshot:
             state.move_to(current)
+
+
+def _listed(requests: Iterable[Request]) -> list[Request]:
+    if isinstance(requests, Request):
+        raise ValueError("the engine takes a list of requests; pass [request]")
+    return list(requests)

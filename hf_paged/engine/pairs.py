@@ -55,7 +55,7 @@ def read_pairs(pairs: Iterable[Any], snapshot: ModelSnapshot) -> Iterator[Pair]:
         try:
             yield _checked(index, pair, snapshot)
         except ValueError as error:
-            raise ValueError(f"pair {index}: {error}") from None
+            raise type(error)(f"pair {index}: {error}") from None
 
 
 def plant_trees(pairs: Iterable[Pair], snapshot: ModelSnapshot) -> Iterator[list[Pair]]:
