@@ -1,4 +1,4 @@
-// What the bindings call. Every pointer is device memory, already checked by hf_paged/ops/cuda.py; strides count
+// What the bindings call. Every pointer is device memory, already checked by hf_paged/ops/cuda; strides count
 // elements. No call waits for the device, copies or allocates, so that a CUDA graph can capture any of them.
 #pragma once
 
@@ -26,7 +26,8 @@ struct Heads {
 // read its address from device memory and never learn its length, so that a captured graph survives a new pool.
 struct Cache {
   void* const* address;
-  DType dtype;
+  DType dtype;   // Of the queries, keys and values that go in and come out.
+  bool is_int8;  // Then the last dimension also has room for two scales. See `CachedHead`.
   int num_kv_heads, block_bits, key_dim, value_dim;  // block_size is 1 << block_bits.
 };
 
@@ -115,6 +116,39 @@ struct GroupedLinearArgs {
   void* output;  // Contiguous.
 };
 
+// [num_experts, out_features, ...]. Each row is contiguous.
+struct Table {
+  const void* data;
+  int64_t expert_stride, row_stride;
+};
+
+// See `QuantizedWeight`. A group is a multiple of 32 weights, and each row of codes starts on a 16-byte boundary.
+struct QuantizedWeights {
+  Table codes, scales, zeros;  // The zeros may be null.
+  DType scale_dtype;
+  int bits;
+  bool is_signed;
+  int out_features, in_features, group_size;
+};
+
+struct QuantizedLinearArgs {
+  DType dtype;
+  Rows hidden;  // Each row starts on a 16-byte boundary.
+  int num_rows;
+  const int32_t* group_starts;  // [num_experts + 1], or null if there are no experts.
+  int num_experts;
+  QuantizedWeights weights;
+  Rows bias;     // A row for each expert, or null.
+  void* output;  // Contiguous.
+  bool is_output_float32;
+};
+
+struct DequantizeArgs {
+  DType dtype;
+  QuantizedWeights weights;  // Without experts.
+  void* output;              // Contiguous.
+};
+
 // See `Ops.gated_delta_rule`. All but the three `Heads` are contiguous.
 struct DeltaRuleArgs {
   DType dtype;
@@ -143,6 +177,8 @@ void copy_blocks(Stream stream, const CopyBlocksArgs& args);
 void norm(Stream stream, const NormArgs& args);
 void activate(Stream stream, const ActivateArgs& args);
 void grouped_linear(Stream stream, const GroupedLinearArgs& args);
+void quantized_linear(Stream stream, const QuantizedLinearArgs& args);
+void dequantize(Stream stream, const DequantizeArgs& args);
 void gated_delta_rule(Stream stream, const DeltaRuleArgs& args);
 
 }  // namespace hf_paged::cuda

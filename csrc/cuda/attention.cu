@@ -20,29 +20,31 @@ struct Variant {
   int tile_rows() const { return warp_rows * kAttentionWarps / key_warps; }
 };
 
-template <typename T, int kKeyDim, int kValueDim = kKeyDim>
+template <typename T, typename Stored, int kKeyDim, int kValueDim = kKeyDim>
 Variant mma_variant(int64_t num_rows) {
   constexpr size_t kTileBytes = sizeof(KvTiles<T, kKeyDim, kValueDim>);
-  if (num_rows > kMmaRows) return {mma_attention_kernel<T, kKeyDim, kValueDim, 1>, kMmaRows, 1, kTileBytes};
-  return {mma_attention_kernel<T, kKeyDim, kValueDim, kAttentionWarps>, kMmaRows, kAttentionWarps, kTileBytes};
+  if (num_rows > kMmaRows) return {mma_attention_kernel<T, Stored, kKeyDim, kValueDim, 1>, kMmaRows, 1, kTileBytes};
+  return {mma_attention_kernel<T, Stored, kKeyDim, kValueDim, kAttentionWarps>, kMmaRows, kAttentionWarps, kTileBytes};
 }
 
 // The warps that a sequence's `num_rows` rows leave idle divide the keys instead.
-template <typename T>
+template <typename T, typename Stored>
 Variant variant_for(int64_t num_rows, const Cache& cache, int compiled_arch) {
   if constexpr (!std::is_same_v<T, float>) {
     if (std::is_same_v<T, __half> || compiled_arch >= 80) {
       const int head_dim = cache.key_dim == cache.value_dim ? cache.key_dim : 0;
-      if (head_dim == 64) return mma_variant<T, 64>(num_rows);
-      if (head_dim == 80) return mma_variant<T, 80>(num_rows);
-      if (head_dim == 96) return mma_variant<T, 96>(num_rows);
-      if (head_dim == 128) return mma_variant<T, 128>(num_rows);
-      if (cache.key_dim == 192 && cache.value_dim == 128) return mma_variant<T, 192, 128>(num_rows);
+      if (head_dim == 64) return mma_variant<T, Stored, 64>(num_rows);
+      if (head_dim == 128) return mma_variant<T, Stored, 128>(num_rows);
+      if constexpr (std::is_same_v<Stored, T>) {  // Each variant adds to the build, and these sizes are rare.
+        if (head_dim == 80) return mma_variant<T, T, 80>(num_rows);
+        if (head_dim == 96) return mma_variant<T, T, 96>(num_rows);
+        if (cache.key_dim == 192 && cache.value_dim == 128) return mma_variant<T, T, 192, 128>(num_rows);
+      }
     }
   }
-  if (num_rows == 1) return {general_attention_kernel<T, 1>, 1, kAttentionWarps};
+  if (num_rows == 1) return {general_attention_kernel<T, Stored, 1>, 1, kAttentionWarps};
   const int row_warps = num_rows <= kGeneralRows ? 1 : num_rows <= 2 * kGeneralRows ? 2 : kAttentionWarps;
-  return {general_attention_kernel<T, kGeneralRows>, kGeneralRows, kAttentionWarps / row_warps};
+  return {general_attention_kernel<T, Stored, kGeneralRows>, kGeneralRows, kAttentionWarps / row_warps};
 }
 
 struct Pass {
@@ -56,7 +58,8 @@ Pass plan_pass(int device, const AttentionArgs& args, bool decode) {
   const int group_size = args.query.num_heads / args.cache.num_kv_heads;
   const int64_t num_rows = static_cast<int64_t>(group_size) * (decode ? 1 : args.batch.max_query_len);
   const Variant variant = with_element_type(args.cache.dtype, [&](auto zero) {
-    return variant_for<decltype(zero)>(num_rows, args.cache, info.compiled_arch);
+    using T = decltype(zero);
+    return (args.cache.is_int8 ? variant_for<T, int8_t> : variant_for<T, T>)(num_rows, args.cache, info.compiled_arch);
   });
   AttentionParams params{args, decode, group_size, variant.tile_rows(), variant.key_warps, 1};
   if (!decode) {

@@ -34,7 +34,7 @@ void unpack(py::handle source, Rows& r) { unpack_fields(source, r.data, r.stride
 void unpack(py::handle source, RowShape& s) { unpack_fields(source, s.dtype, s.num_rows, s.width); }
 
 void unpack(py::handle source, Cache& c) {
-  unpack_fields(source, c.address, c.dtype, c.num_kv_heads, c.block_bits, c.key_dim, c.value_dim);
+  unpack_fields(source, c.address, c.dtype, c.is_int8, c.num_kv_heads, c.block_bits, c.key_dim, c.value_dim);
 }
 
 void unpack(py::handle source, Batch& b) {
@@ -48,6 +48,13 @@ void unpack(py::handle source, Scoring& s) {
 
 void unpack(py::handle source, ExpertWeights& w) {
   unpack_fields(source, w.data, w.num_experts, w.out_features, w.expert_stride, w.out_stride, w.in_stride);
+}
+
+void unpack(py::handle source, Table& t) { unpack_fields(source, t.data, t.expert_stride, t.row_stride); }
+
+void unpack(py::handle source, QuantizedWeights& w) {
+  unpack_fields(source, w.codes, w.scales, w.zeros, w.scale_dtype, w.bits, w.is_signed, w.out_features, w.in_features,
+                w.group_size);
 }
 
 void unpack(py::handle source, WriteKvArgs& a) {
@@ -74,6 +81,13 @@ void unpack(py::handle source, ActivateArgs& a) {
 void unpack(py::handle source, GroupedLinearArgs& a) {
   unpack_fields(source, a.shape, a.hidden, a.group_starts, a.weights, a.bias, a.output);
 }
+
+void unpack(py::handle source, QuantizedLinearArgs& a) {
+  unpack_fields(source, a.dtype, a.hidden, a.num_rows, a.group_starts, a.num_experts, a.weights, a.bias, a.output,
+                a.is_output_float32);
+}
+
+void unpack(py::handle source, DequantizeArgs& a) { unpack_fields(source, a.dtype, a.weights, a.output); }
 
 void unpack(py::handle source, DeltaRuleArgs& a) {
   unpack_fields(source, a.dtype, a.query, a.key, a.value, a.key_dim, a.value_dim, a.log_decay, a.beta, a.states,
@@ -114,6 +128,8 @@ PYBIND11_MODULE(_cuda, module) {
   export_launcher(module, "norm", norm);
   export_launcher(module, "activate", activate);
   export_launcher(module, "grouped_linear", grouped_linear);
+  export_launcher(module, "quantized_linear", quantized_linear);
+  export_launcher(module, "dequantize", dequantize);
   export_launcher(module, "gated_delta_rule", gated_delta_rule);
   module.def("attention_workspace_floats",
              [](int device, py::handle query, py::handle cache, py::handle batch, py::handle scoring) {

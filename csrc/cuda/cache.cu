@@ -9,9 +9,12 @@ namespace hf_paged::cuda {
 void write_kv(Stream stream, const WriteKvArgs& args) {
   constexpr int kRotaryPack = 4;  // Half a head is a multiple of 4 features, though half its rotated part may not be.
   const int pack = args.num_angles % kRotaryPack == 0 ? kRotaryPack : 1;
-  const dim3 grid(args.batch.num_tokens, ceil_div(written_features(args) / pack, kCacheThreads));
+  const int token_threads = args.cache.is_int8 ? written_heads(args) * kWarpSize : written_features(args) / pack;
+  const dim3 grid(args.batch.num_tokens, ceil_div(token_threads, kCacheThreads));
   const auto kernel = with_element_type(args.cache.dtype, [&](auto zero) {
-    return pack == 1 ? &write_kv_kernel<decltype(zero), 1> : &write_kv_kernel<decltype(zero), kRotaryPack>;
+    using T = decltype(zero);
+    if (args.cache.is_int8) return pack == 1 ? &write_int8_kv_kernel<T, 1> : &write_int8_kv_kernel<T, kRotaryPack>;
+    return pack == 1 ? &write_kv_kernel<T, 1> : &write_kv_kernel<T, kRotaryPack>;
   });
   launch("write_kv", kernel, {grid, kCacheThreads}, stream, args);
 }
@@ -19,13 +22,17 @@ void write_kv(Stream stream, const WriteKvArgs& args) {
 void copy_blocks(Stream stream, const CopyBlocksArgs& args) {
   constexpr int kBytesPerSlice = 4 * kCacheThreads * sizeof(uint4);
   constexpr int kMaxSlices = 64;
+  // The smallest blocks of an int8 cache are multiples of 4 bytes only.
+  const auto is_wide = [](int num_bytes) { return num_bytes % sizeof(uint4) == 0; };
+  const bool are_wide = std::all_of(args.block_bytes.begin(), args.block_bytes.end(), is_wide);
+  const auto kernel = are_wide ? &copy_blocks_kernel<uint4> : &copy_blocks_kernel<uint32_t>;
   for (size_t first = 0; first < args.block_bytes.size(); first += kLayersPerCopy) {
     const int num_layers = std::min<size_t>(args.block_bytes.size() - first, kLayersPerCopy);
     CopyBlocksParams params{args.layers + first, args.pairs};
     std::copy_n(args.block_bytes.begin() + first, num_layers, params.block_bytes);
     const int largest = *std::max_element(params.block_bytes, params.block_bytes + num_layers);
     const dim3 grid(args.num_pairs, num_layers, std::min(ceil_div(largest, kBytesPerSlice), kMaxSlices));
-    launch("copy_blocks", copy_blocks_kernel, {grid, kCacheThreads}, stream, params);
+    launch("copy_blocks", kernel, {grid, kCacheThreads}, stream, params);
   }
 }
 

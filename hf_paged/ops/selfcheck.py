@@ -8,13 +8,26 @@ import torch
 from torch import Tensor
 
 from hf_paged.ops.interface import Ops
-from hf_paged.ops.operands import Activation, AttentionBatch, AttentionParams, KVBlocks, Linear, Norm, Rope, StateBatch
+from hf_paged.ops.operands import (
+    SCALE_BYTES,
+    Activation,
+    AttentionBatch,
+    AttentionParams,
+    KVBlocks,
+    Linear,
+    Norm,
+    Rope,
+    StateBatch,
+)
+from hf_paged.ops.quantized import QuantizedWeight
 from hf_paged.ops.reference import ReferenceOps
 
 # A few roundings in each type, as a share of the largest value.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # (queries, context) for each sequence: prompts, then prompt chunks beside a decode, then decodes alone.
 _STEPS = (((600, 600), (70, 70), (3, 3)), ((1, 601), (21, 91), (2, 5)), ((1, 602), (1, 92), (1, 6)))
+# An int8 cache changes only how keys are loaded, so two tiles of them will do.
+_INT8_STEPS = (((70, 70), (9, 9), (3, 3)), ((1, 71), (21, 30), (2, 5)), ((1, 72), (1, 31), (1, 6)))
 
 
 class HeadShape(NamedTuple):
@@ -30,12 +43,18 @@ class _ExactReference(ReferenceOps):
     def attention(
         self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
     ) -> Tensor:
-        wide = KVBlocks([blocks.layers[layer].double()], [blocks.key_dims[layer]])
+        cache = blocks.layers[layer]
+        wide = KVBlocks(
+            [cache.double() if cache.is_floating_point() else cache], [blocks.key_dims[layer]], torch.float64
+        )
         return super().attention(query.double(), wide, 0, batch, params)
 
     def grouped_linear(self, hidden: Tensor, group_starts: Tensor, experts: Linear) -> Tensor:
-        wide = Linear(experts.weight.double(), None if experts.bias is None else experts.bias.double())
-        return super().grouped_linear(hidden.double(), group_starts, wide)
+        weight, bias, _ = experts
+        wide = weight.double() if isinstance(weight, Tensor) else weight.dequantize(torch.float64)
+        return super().grouped_linear(
+            hidden.double(), group_starts, Linear(wide, None if bias is None else bias.double())
+        )
 
 
 class _Inputs:
@@ -49,6 +68,13 @@ class _Inputs:
         values = torch.randn(size, generator=self._generator, dtype=torch.float32, device="cpu")
         return values.to(self.device, self.dtype)
 
+    def coarse(self, *size: int) -> Tensor:
+        """Of 8 significant bits, so that no int8 scale hangs on the last bit of a division."""
+        return self.normal(*size).bfloat16().to(self.dtype)
+
+    def integers(self, low: int, high: int, *size: int) -> Tensor:
+        return torch.randint(low, high, size, generator=self._generator, device="cpu").to(self.device)
+
     def permutation(self, size: int) -> Tensor:
         return torch.randperm(size, generator=self._generator, device="cpu").to(self.device, torch.int32)
 
@@ -61,7 +87,7 @@ def find_mismatch(
 ) -> str | None:
     """What went wrong first, or None if every kernel agrees with the reference."""
     try:
-        for kernel, error in kernel_errors(ops, device, dtype, block_size, shapes):
+        for kernel, error in kernel_errors(ops, device, dtype, block_size, shapes, with_quantized=True):
             if not error <= tolerance(dtype):
                 setting = f"{dtype}, blocks of {block_size} and {list(shapes)}"
                 return f"{kernel} is off by {error:.2g} of its largest value, for {setting}"
@@ -77,8 +103,9 @@ def tolerance(dtype: torch.dtype) -> float:
 
 
 def kernel_errors(
-    ops: Ops, device: torch.device, dtype: torch.dtype, block_size: int, shapes: Sequence[HeadShape]
-) -> list[tuple[str, float]]:
+    ops: Ops, device: torch.device, dtype: torch.dtype, block_size: int, shapes: Sequence[HeadShape],
+    with_quantized: bool = False,
+) -> list[tuple[str, float]]:  # fmt: skip
     """Each kernel's largest error, as a share of the largest right value. A kernel may come several times."""
 
     def results(backend: Ops) -> Iterator[tuple[str, Tensor]]:
@@ -87,6 +114,10 @@ def kernel_errors(
             yield from _attention_results(backend, inputs, block_size, shape)
         yield from _row_results(backend, inputs)
         yield from _delta_rule_results(backend, inputs)
+        if with_quantized:
+            for shape in shapes:
+                yield from _attention_results(backend, inputs, block_size, shape, is_int8=True)
+            yield from _quantized_results(backend, inputs)
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
         return [
@@ -107,12 +138,17 @@ def dense_batch(lengths: tuple[tuple[int, int], ...], tables: Tensor, block_size
     return AttentionBatch(torch.cat(slots).int(), starts, lens, table_starts, tables.flatten(), max(queries))
 
 
-def _attention_results(ops: Ops, inputs: _Inputs, block_size: int, shape: HeadShape) -> Iterator[tuple[str, Tensor]]:
+def _attention_results(
+    ops: Ops, inputs: _Inputs, block_size: int, shape: HeadShape, is_int8: bool = False
+) -> Iterator[tuple[str, Tensor]]:
     num_heads, num_kv_heads, key_dim, value_dim = shape
-    width = _STEPS[-1][0][1] // block_size + 1
+    steps, prefix, draw = (_INT8_STEPS, "int8 ", inputs.coarse) if is_int8 else (_STEPS, "", inputs.normal)
+    width = steps[-1][0][1] // block_size + 1
     tables, spare = inputs.permutation(6 * width).view(2, 3, width)
-    layer = ops.empty_blocks((6 * width, num_kv_heads, block_size, key_dim + value_dim), inputs.dtype, inputs.device)
-    blocks, plain = KVBlocks([layer.fill_(torch.nan)], [key_dim]), AttentionParams(key_dim**-0.5)
+    size = 6 * width, num_kv_heads, block_size, key_dim + value_dim + SCALE_BYTES * is_int8
+    layer = ops.empty_blocks(size, torch.int8 if is_int8 else inputs.dtype, inputs.device)
+    layer.view(torch.int8).fill_(-1)  # NaN in every float dtype.
+    blocks, plain = KVBlocks([layer], [key_dim], inputs.dtype), AttentionParams(key_dim**-0.5)
     sinks, slopes = inputs.normal(num_heads).float() + 5, inputs.normal(num_heads).float().abs() / 20
     variants = {
         "window and soft cap": plain._replace(window=50, soft_cap=1.5),
@@ -121,22 +157,25 @@ def _attention_results(ops: Ops, inputs: _Inputs, block_size: int, shape: HeadSh
     }
     # All of a head turns, then a part that is no multiple of a vector's length, then half.
     nums_angles = key_dim // 2, 3, key_dim // 4
-    for name, lengths, num_angles in zip(("prompt", "mixed", "decode"), _STEPS, nums_angles, strict=True):
+    for name, lengths, num_angles in zip(("prompt", "mixed", "decode"), steps, nums_angles, strict=True):
         batch = dense_batch(lengths, tables, block_size)
         heads = (num_heads, key_dim), (num_kv_heads, key_dim), (num_kv_heads, value_dim)
-        query, key, value = (inputs.normal(len(batch.slots), *size) for size in heads)
+        query, key, value = (draw(len(batch.slots), *size) for size in heads)
         angles = inputs.normal(len(batch.slots), num_angles).float()
-        query = ops.write_kv(query, key, value, blocks, 0, batch, Rope(angles.cos(), angles.sin()))
-        yield "cache write", query
-        yield "cache read", torch.cat(ops.read_kv(blocks, 0, batch.slots[-30:].long()), dim=2)
-        yield f"{name} attention", ops.attention(query, blocks, 0, batch, plain)
-        if name == "mixed":
+        rope = Rope(angles.cos(), angles.sin())
+        if is_int8:  # With factors of 0 and 1 no product rounds, so every backend must arrive at the same codes.
+            rope = Rope(rope.cos.round(), rope.sin.round() * (rope.cos.round() == 0))
+        query = ops.write_kv(query, key, value, blocks, 0, batch, rope)
+        yield f"{prefix}cache write", query
+        yield f"{prefix}cache read", torch.cat(ops.read_kv(blocks, 0, batch.slots[-30:].long()), dim=2)
+        yield f"{prefix}{name} attention", ops.attention(query, blocks, 0, batch, plain)
+        if name == "mixed" and not is_int8:
             for variant, params in variants.items():
                 output = ops.attention(query, blocks, 0, batch, params)
                 # Apart, since the long context's values are small beside the others and would hide an error.
                 yield from ((variant, output[:1]), (variant, output[1:]))
     ops.copy_blocks(blocks, torch.stack((tables.flatten(), spare.flatten()), dim=1))
-    yield "block copy", ops.attention(query, blocks, 0, dense_batch(_STEPS[-1], spare, block_size), plain)
+    yield f"{prefix}block copy", ops.attention(query, blocks, 0, dense_batch(steps[-1], spare, block_size), plain)
 
 
 def _row_results(ops: Ops, inputs: _Inputs) -> Iterator[tuple[str, Tensor]]:
@@ -153,6 +192,21 @@ def _row_results(ops: Ops, inputs: _Inputs) -> Iterator[tuple[str, Tensor]]:
     for weight in (normal(3, 24, 64), normal(3, 64, 24).mT):
         experts = Linear(weight, normal(3, 24))
         yield "grouped matmul", ops.grouped_linear(normal(7, 64), inputs.indices(0, 5, 5, 7), experts)
+
+
+def _quantized_results(ops: Ops, inputs: _Inputs) -> Iterator[tuple[str, Tensor]]:
+    size = 192
+    # These stay as they are in a backend that rounds its inputs to 8 bits.
+    few, many = (inputs.integers(-1, 2, rows, size).to(inputs.dtype) for rows in (11, 40))
+    for bits, code_dtype, num_groups in ((8, torch.int8, 1), (8, torch.uint8, 3), (4, torch.uint8, 6)):
+        codes = inputs.integers(0, 256, 3, 24, size * bits // 8).to(torch.uint8).view(code_dtype)
+        # Powers of two, so that a weight is exact in every dtype, and also in TF32.
+        scales = (0.5 ** inputs.integers(bits, bits + 3, 3, 24, num_groups)).to(inputs.dtype)
+        zeros = inputs.integers(-4, 4, *scales.shape).to(torch.int8) if num_groups > 1 else None
+        weight, bias = QuantizedWeight(codes, scales, zeros, bits), inputs.normal(3, 24)
+        linear, name = Linear(weight[1], bias[1]), f"int{bits} matmul"
+        yield from ((name, ops.linear(few, linear)), (name, ops.linear(many, linear)), (name, ops.logits(few, linear)))
+        yield name, ops.grouped_linear(few, inputs.indices(0, 9, 9, 11), Linear(weight, bias))
 
 
 def _delta_rule_results(ops: Ops, inputs: _Inputs) -> Iterator[tuple[str, Tensor]]:

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from hf_paged.ops.operands import AttentionParams, KVBlocks, Linear, Norm, Rope, StateBatch
+from tests.cuda.quantized_contract import QuantizedContract
 from tests.ops.kernel_contract import (
     LONG_VARIANTS,
     STRIDES,
@@ -58,7 +59,7 @@ class AttentionCorners:
         case.step(a=1)
 
 
-class CudaContract(KernelContract, AttentionCorners):
+class CudaContract(KernelContract, AttentionCorners, QuantizedContract):
     """A subclass also supplies `capture(call)`, which returns the call's result and a function that replays it."""
 
     orders_ties = False

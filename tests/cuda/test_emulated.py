@@ -1,6 +1,7 @@
 """The CUDA sources in the emulator. This shows their logic; it is no run on a card."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest.mock import Mock
 
 import pytest
@@ -11,6 +12,7 @@ from hf_paged.ops.operands import KVBlocks, Linear
 from hf_paged.ops.selfcheck import HeadShape, find_mismatch
 from tests.cuda.cuda_contract import AttentionCorners, CudaContract
 from tests.cuda.emulation import Card
+from tests.cuda.quantized_contract import Int8Case, QuantizedCorners, every_scheme, quantized_linear
 from tests.ops.kernel_contract import WEIGHT_LAYOUTS, both_paths, dense_linear, random_norm
 from tests.ops.paged_case import PagedCase, assert_close, randn
 
@@ -30,6 +32,12 @@ class TestAmpere(CudaContract):
     @pytest.fixture
     def capture(self, ops):
         return ops.capture
+
+
+class TestTuring(QuantizedCorners):
+    @pytest.fixture
+    def ops(self, emulated_ops):
+        return emulated_ops.on(Card.SM75)
 
 
 class TestOtherCards(AttentionCorners):
@@ -104,6 +112,30 @@ def test_which_matmul_serves_the_experts(emulated_ops, monkeypatch, card, dtype,
 
     assert ops.count("launches", multiply) == (expected == "ours")
     assert grouped_mm.called == (expected == "grouped")
+
+
+@every_scheme
+@pytest.mark.parametrize(("rows", "uses_tensor_cores"), [(1, True), (32, True), (33, False)])
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_quantized_weights_take_one_launch(emulated_ops, device, scheme, rows, uses_tensor_cores, autocasts):
+    """Torch would pass the contract too. With many rows the launch expands the weights."""
+    ops, dtype = emulated_ops, torch.float32 if autocasts else torch.bfloat16
+    hidden, linear = randn(rows, 96, dtype=dtype), quantized_linear(scheme, (8, 96), dtype, device)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
+        for multiply in ops.bind_linear(linear), ops.bind_logits(linear):
+            assert ops.count("launches", partial(multiply, hidden)) == 1
+            assert bool(ops.count("mma_instructions", partial(multiply, hidden))) == uses_tensor_cores
+
+
+def test_quantized_experts_take_one_launch(emulated_ops, device):
+    experts, starts = quantized_linear("int4-groups", (3, 8, 32), torch.float32, device), torch.arange(4).int()
+    assert emulated_ops.count("launches", lambda: emulated_ops.grouped_linear(randn(3, 32), starts, experts)) == 1
+
+
+@pytest.mark.parametrize(("head_dim", "expected"), [(64, True), (128, True), (80, False)])
+def test_tensor_cores_serve_an_int8_cache(emulated_ops, device, head_dim, expected):
+    case = Int8Case(emulated_ops, device, torch.bfloat16, head_dim=head_dim)
+    assert bool(emulated_ops.count("mma_instructions", lambda: case.step(a=1))) == expected
 
 
 def test_all_block_copies_take_one_launch(emulated_ops):

@@ -30,6 +30,7 @@ MMA, GENERAL = "kernels/attention_mma.cuh", "kernels/attention_general.cuh"
 TILES, MERGE, WORK = "kernels/attention_tiles.cuh", "kernels/attention_merge.cuh", "kernels/attention_work.cuh"
 SCORES, CACHE, ROWWISE = "kernels/attention_scores.cuh", "kernels/cache.cuh", "kernels/rowwise.cuh"
 GROUPED, DELTA = "kernels/grouped_linear.cuh", "kernels/delta_rule.cuh"
+LAYOUT, QUANTIZED, CODES = "kernels/layout.cuh", "kernels/quantized_linear.cuh", "kernels/codes.cuh"
 STORE_SPLIT = "store_floats(state + feature, merged.values);"
 ADD_SINK = "merged.weight_sum += exp2f(params.scoring.sinks[work.head(row)] * kLog2E - merged.max_score);"
 
@@ -40,7 +41,7 @@ MUTATIONS = {
     "barrier_before_merge": Mutation(MERGE, "__syncthreads();", "", "decode_splits"),
     "barrier_in_norm": Mutation(ROWWISE, "__syncthreads();", "", "test_norms"),
     "barrier_for_some": Mutation(MERGE, "__syncthreads();", "if (threadIdx.x) __syncthreads();", "mix", "diverged"),
-    "wait_for_keys": Mutation(MMA, "loader.wait();\n    __syncthreads();  // The keys", "__syncthreads();  //", "mix"),
+    "wait_for_keys": Mutation(MMA, "loader.finish_keys(tiles);", "", "mix"),
     "causal_mask": Mutation(SCORES, "work.visible_end(row)", "work.key_end", "mix"),
     "unused_slots_mma": Mutation(TILES, "used ? sizeof(Word) : 0", "sizeof(Word)", "mix"),
     "unused_slots_sm75": Mutation(TILES, "(used ? Word", "(true ? Word", "SM75"),
@@ -80,9 +81,21 @@ MUTATIONS = {
     "sizes_of_later_layers": Mutation("cache.cu", "begin() + first", "begin()", "copy_of_more"),
     "weight_offset": Mutation(ROWWISE, " + args.weight_offset", "", "an_offset"),
     "gelu_for_gelu_tanh": Mutation(ROWWISE, "== Activation::kGelu)", ">= Activation::kGelu)", "test_activate"),
-    "empty_groups": Mutation(GROUPED, "[middle] <= row", "[middle] < row", "grouped_linear"),
+    "empty_groups": Mutation(LAYOUT, "[middle] <= row", "[middle] < row", "grouped_linear"),
     "tiles_of_a_group": Mutation(GROUPED, "(row - args.group_starts[expert]) %", "row %", "grouped_linear"),
     "barrier_in_grouped_linear": Mutation(GROUPED, "__syncthreads();", "", "grouped_linear"),
+    "sign_of_codes": Mutation(CODES, "(power | sign)", "power", "quantized_linear"),
+    "zeros_of_first_group": Mutation(
+        QUANTIZED, "index(weights.zeros) + group", "index(weights.zeros)", "quantized_linear"
+    ),
+    "barrier_in_quantized_linear": Mutation(QUANTIZED, "__syncthreads();", "", "quantized_linear"),
+    "tiles_of_a_quantized_group": Mutation(
+        QUANTIZED, "(index - args.group_starts[expert]) %", "index %", "quantized_experts"
+    ),
+    "scale_of_the_key_for_values": Mutation(TILES, "scales[kFirstPart > 0]", "scales[0]", "int8_cache"),
+    "unused_slots_int8": Mutation(TILES, "if (position >= key_end_) continue;", "", "int8_cache"),
+    "scale_rounded_down": Mutation(CACHE, "(exact + 0xffff)", "exact", "int8_cache_holds"),
+    "codes_in_blocks_of_one": Mutation(LAYOUT, "block_size_ > 1", "true", "int8_cache_of", "misaligned address"),
     "barrier_after_staging": Mutation(DELTA, "__syncthreads();  // The tokens", "//", "delta_rule"),
     "barrier_before_staging": Mutation(DELTA, "__syncthreads();  // Nobody", "//", "new_states"),
     "decay_before_correction": Mutation(DELTA, "token.decay * dot(", "dot(", "delta_rule"),

@@ -10,7 +10,7 @@
 
 namespace hf_paged::cuda {
 
-template <typename T, int kWarpRows>
+template <typename T, typename Stored, int kWarpRows>
 class GeneralWarp {
  public:
   __device__ __forceinline__ GeneralWarp(const AttentionParams& params, const Work& work, int first_row)
@@ -28,7 +28,7 @@ class GeneralWarp {
   }
 
   __device__ __forceinline__ void attend(const AttentionParams& params, const Work& work, int key_warp) {
-    const CachedHead<T> cached(params.cache, blockIdx.y);
+    const CachedHead<Stored> cached(params.cache, blockIdx.y);
     const int num_teams = kWarpSize / team_size_, step_keys = num_teams * kTeamKeys;
     const int key_begin = max(work.key_begin, scorers_[0].visible_begin), key_end = scorers_[kWarpRows - 1].visible_end;
     for (int first = key_begin + key_warp * step_keys; first < key_end; first += params.key_warps * step_keys) {
@@ -42,10 +42,8 @@ class GeneralWarp {
 #pragma unroll
       for (int k = 0; k < kTeamKeys; ++k) {
         const bool is_used = positions[k] < key_end;
-        if (is_used && has_key_features())
-          keys[k] = Features::load_input(cached.key(blocks[k], positions[k]) + feature_);
-        if (is_used && has_value_features())
-          values[k] = Features::load_input(cached.value(blocks[k], positions[k]) + feature_);
+        if (is_used && has_key_features()) keys[k] = cached.load(blocks[k], positions[k], false, feature_);
+        if (is_used && has_value_features()) values[k] = cached.load(blocks[k], positions[k], true, feature_);
       }
       float scores[kWarpRows][kTeamKeys];
       multiply_keys(scores, keys);
@@ -75,8 +73,8 @@ class GeneralWarp {
   }
 
  private:
-  using Features = Pack<T, kFeaturePack>;
-  static constexpr int kTeamKeys = 64 / sizeof(Features);  // Keeps 128 bytes of keys and values in flight a lane.
+  using Features = typename CachedHead<Stored>::Features;
+  static constexpr int kTeamKeys = sizeof(Stored) == 4 ? 2 : 4;  // Up to 128 bytes of keys and values in flight a lane.
 
   // A team is a power of two wide and covers the wider of the two, so its last lanes may have none.
   __device__ __forceinline__ bool has_key_features() const { return feature_ < key_dim_; }
@@ -150,13 +148,13 @@ class GeneralWarp {
   float max_score_[kWarpRows], weight_sum_[kWarpRows] = {};
 };
 
-template <typename T, int kWarpRows>
+template <typename T, typename Stored, int kWarpRows>
 __global__ void __launch_bounds__(kAttentionThreads, 2) general_attention_kernel(AttentionParams params) {
   Work work;
   if (!find_work(params, work)) return;
   const int warp = threadIdx.x / kWarpSize, first_row = warp / params.key_warps * kWarpRows;
   if (first_row < work.num_rows) {
-    GeneralWarp<T, kWarpRows> rows(params, work, first_row);
+    GeneralWarp<T, Stored, kWarpRows> rows(params, work, first_row);
     rows.attend(params, work, warp % params.key_warps);
     rows.store_states(warp);
   }

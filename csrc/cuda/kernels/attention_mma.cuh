@@ -2,44 +2,15 @@
 //
 // A warp holds 16 rows. For a prompt each warp has its own rows and all of a tile's keys; for a decode step all hold
 // the query group and take a quarter of the keys each. One of the two tiles is always on its way in.
-//
-// In an mma fragment, lane `4 * g + t` has columns `2 * t` and `2 * t + 1` of rows `g` and `g + 8`, its two "halves".
 #pragma once
 
 #include <cmath>
 
 #include "cuda/kernels/attention_merge.cuh"
 #include "cuda/kernels/attention_tiles.cuh"
+#include "cuda/kernels/mma.cuh"
 
 namespace hf_paged::cuda {
-
-constexpr int kMmaRows = 16;
-
-// c[16][8] += a[16][16] * b[16][8]
-template <typename T>
-__device__ __forceinline__ void multiply_add(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  if (std::is_same_v<T, __nv_bfloat16>) {
-    ptx::mma_m16n8k16_bf16(c, a, b0, b1);
-  } else if (ptx::has_sm80()) {
-    ptx::mma_m16n8k16_f16(c, a, b0, b1);
-  } else {
-    ptx::mma_m16n8k8_f16(c, a[0], a[1], b0);
-    ptx::mma_m16n8k8_f16(c, a[2], a[3], b1);
-  }
-}
-
-template <typename T>
-__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
-  uint32_t bits;
-  if constexpr (std::is_same_v<T, __half>) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    memcpy(&bits, &pair, sizeof(bits));
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    memcpy(&bits, &pair, sizeof(bits));
-  }
-  return bits;
-}
 
 template <typename T, int kKeyDim, int kValueDim, int kWarpKeys>
 class MmaWarp {
@@ -146,7 +117,7 @@ class MmaWarp {
   RowScorer scorers_[2];
 };
 
-template <typename T, int kKeyDim, int kValueDim, int kKeyWarps>
+template <typename T, typename Stored, int kKeyDim, int kValueDim, int kKeyWarps>
 __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(AttentionParams params) {
   using Tiles = KvTiles<T, kKeyDim, kValueDim>;
   static_assert(sizeof(Tiles) >= warp_states_bytes(kMmaRows, kValueDim), "the states reuse the tiles");
@@ -154,7 +125,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(Att
   Work work;
   if (!find_work(params, work)) return;
   auto& tiles = *shared_memory<Tiles>();
-  TileLoader<T, kKeyDim, kValueDim> loader(params.cache, work);
+  TileLoader<T, Stored, kKeyDim, kValueDim> loader(params.cache, work);
   loader.seek(work.key_begin);
   if (work.key_begin < work.key_end) loader.start_keys(tiles);
 
@@ -164,13 +135,13 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(Att
   MmaWarp<T, kKeyDim, kValueDim, kWarpKeys> rows(params, work, first_row);
 
   for (int first_key = work.key_begin; first_key < work.key_end; first_key += kTileKeys) {
-    loader.wait();
+    loader.finish_keys(tiles);
     __syncthreads();  // The keys are in, and nobody still reads the last values.
     loader.start_values(tiles);
     loader.seek(first_key + kTileKeys);
     if (has_rows) rows.multiply_keys(tiles.keys + warp_key);
 
-    loader.wait();
+    loader.finish_values(tiles);
     __syncthreads();  // The values are in, and nobody still reads the keys.
     if (first_key + kTileKeys < work.key_end) loader.start_keys(tiles);
     if (has_rows) {

@@ -16,12 +16,11 @@ struct KvTiles {
   TileRow<T, kValueDim> values[kTileKeys];
 };
 
-template <typename T, int kKeyDim, int kValueDim>
-class TileLoader {
+// Which of a tile's keys a thread brings in, and where they lie.
+template <typename Stored>
+class TileCursor {
  public:
-  using Tiles = KvTiles<T, kKeyDim, kValueDim>;
-
-  __device__ __forceinline__ TileLoader(const Cache& cache, const Work& work)
+  __device__ __forceinline__ TileCursor(const Cache& cache, const Work& work)
       : cached_(cache, blockIdx.y), table_(work.table), block_bits_(cache.block_bits), key_end_(work.key_end) {}
 
   // Looks up the blocks of the tile that starts at `first_key`. Call it early: the copies cannot start without them.
@@ -34,40 +33,60 @@ class TileLoader {
     }
   }
 
-  __device__ __forceinline__ void start_keys(Tiles& tiles) const { start<0, kKeyDim>(tiles.keys); }
-  __device__ __forceinline__ void start_values(Tiles& tiles) const { start<kKeyDim, kValueDim>(tiles.values); }
-
-  // Waits for this thread's share only; a barrier must follow.
-  __device__ __forceinline__ void wait() const {
-    if (ptx::has_sm80()) ptx::cp_async_wait_all();
-  }
-
- private:
-  static constexpr int kWordFeatures = sizeof(uint4) / sizeof(T);
-  static constexpr int kRowThreads = 8;  // Together they read 128 contiguous bytes.
+ protected:
+  static constexpr int kThreadFeatures = 8;  // 16 bytes in the tile.
+  static constexpr int kRowThreads = 8;
   static constexpr int kPassRows = kAttentionThreads / kRowThreads;
   static constexpr int kPasses = kTileKeys / kPassRows;
 
   __device__ __forceinline__ static int tile_row(int pass) { return pass * kPassRows + threadIdx.x / kRowThreads; }
 
+  __host__ __device__ static constexpr int num_parts(int head_dim) {
+    return ceil_div(head_dim, kRowThreads * kThreadFeatures);
+  }
+
+  __device__ __forceinline__ static int first_feature(int part) {
+    return (part * kRowThreads + threadIdx.x % kRowThreads) * kThreadFeatures;
+  }
+
+  CachedHead<Stored> cached_;
+  const int32_t* table_;
+  int block_bits_, key_end_, first_key_;
+  int blocks_[kPasses];
+};
+
+// Each `finish` waits for this thread's share only; a barrier must follow. An unused slot becomes zeros: it may hold
+// NaN, which a weight of zero would not hide.
+template <typename T, typename Stored, int kKeyDim, int kValueDim>
+class TileLoader : public TileCursor<T> {
+ public:
+  using Tiles = KvTiles<T, kKeyDim, kValueDim>;
+  using Cursor = TileCursor<T>;
+  using Cursor::Cursor;
+
+  __device__ __forceinline__ void start_keys(Tiles& tiles) const { start<0, kKeyDim>(tiles.keys); }
+  __device__ __forceinline__ void start_values(Tiles& tiles) const { start<kKeyDim, kValueDim>(tiles.values); }
+  __device__ __forceinline__ void finish_keys(Tiles&) const { wait(); }
+  __device__ __forceinline__ void finish_values(Tiles&) const { wait(); }
+
+ private:
   // Copies the `kHeadDim` features that lie `kOffset` after the start of each key.
   template <int kOffset, int kHeadDim>
   __device__ __forceinline__ void start(TileRow<T, kHeadDim>* tile) const {
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = tile_row(pass), position = first_key_ + row;
-      const T* source = cached_.key(blocks_[pass], position) + kOffset;
+    for (int pass = 0; pass < Cursor::kPasses; ++pass) {
+      const int row = Cursor::tile_row(pass), position = this->first_key_ + row;
+      const T* source = this->cached_.key(this->blocks_[pass], position) + kOffset;
 #pragma unroll
-      for (int first = 0; first < kHeadDim; first += kRowThreads * kWordFeatures) {
-        const int feature = first + threadIdx.x % kRowThreads * kWordFeatures;
-        if (feature < kHeadDim) copy_word(&tile[row][feature], source + feature, position < key_end_);
+      for (int part = 0; part < Cursor::num_parts(kHeadDim); ++part) {
+        const int feature = Cursor::first_feature(part);
+        if (feature < kHeadDim) copy_word(&tile[row][feature], source + feature, position < this->key_end_);
       }
     }
   }
 
-  // An unused slot becomes zeros: it may hold NaN, which a weight of zero would not hide.
   __device__ __forceinline__ static void copy_word(T* target, const T* source, bool used) {
-    using Word = Pack<T, kWordFeatures>;
+    using Word = Pack<T, Cursor::kThreadFeatures>;
     if (ptx::has_sm80()) {
       ptx::cp_async(target, source, used ? sizeof(Word) : 0);
     } else {
@@ -75,10 +94,59 @@ class TileLoader {
     }
   }
 
-  CachedHead<T> cached_;
-  const int32_t* table_;
-  int block_bits_, key_end_, first_key_;
-  int blocks_[kPasses];
+  __device__ __forceinline__ static void wait() {
+    if (ptx::has_sm80()) ptx::cp_async_wait_all();
+  }
+};
+
+// The codes of an int8 cache pass through registers. Keys and values are loaded together, which keeps as many bytes on
+// their way as a 16-bit cache does.
+template <typename T, int kKeyDim, int kValueDim>
+class TileLoader<T, int8_t, kKeyDim, kValueDim> : public TileCursor<int8_t> {
+ public:
+  using Tiles = KvTiles<T, kKeyDim, kValueDim>;
+  using TileCursor::TileCursor;
+
+  __device__ __forceinline__ void start_keys(Tiles&) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int block = blocks_[pass], position = first_key_ + tile_row(pass);
+      scales_[pass] = {};
+      if (position >= key_end_) continue;
+      scales_[pass] = Scales::load_input(cached_.scales(block, position));
+#pragma unroll
+      for (int part = 0; part < kKeyParts + kValueParts; ++part) {
+        codes_[pass][part] = cached_.load_codes(block, position, first_feature(part));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void start_values(Tiles&) const {}
+  __device__ __forceinline__ void finish_keys(Tiles& tiles) const { expand<0, kKeyDim>(tiles.keys); }
+  __device__ __forceinline__ void finish_values(Tiles& tiles) const { expand<kKeyParts, kValueDim>(tiles.values); }
+
+ private:
+  using Scales = Pack<__nv_bfloat16, 2>;
+  static_assert(kKeyDim % 64 == 0 && kValueDim % 64 == 0, "every thread of a row has features in every part");
+  static constexpr int kKeyParts = num_parts(kKeyDim), kValueParts = num_parts(kValueDim);
+
+  template <int kFirstPart, int kHeadDim>
+  __device__ __forceinline__ void expand(TileRow<T, kHeadDim>* tile) const {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      float scales[2];
+      scales_[pass].to_floats(scales);
+#pragma unroll
+      for (int part = 0; part < num_parts(kHeadDim); ++part) {
+        float features[kCodePack];
+        codes_[pass][kFirstPart + part].to_floats(features, 0, true, 0, scales[kFirstPart > 0]);
+        store_floats(&tile[tile_row(pass)][first_feature(part)], features);
+      }
+    }
+  }
+
+  Codes<8> codes_[kPasses][kKeyParts + kValueParts] = {};
+  Scales scales_[kPasses];
 };
 
 }  // namespace hf_paged::cuda

@@ -21,15 +21,7 @@ struct ExpertTile {
   // False, for all its threads alike, if this thread block has nothing to do.
   __device__ __forceinline__ bool find(const GroupedLinearArgs& args) {
     const int row = blockIdx.x;
-    expert = 0;
-    for (int end = args.weights.num_experts; end - expert > 1;) {
-      const int middle = (expert + end) / 2;
-      if (args.group_starts[middle] <= row) {
-        expert = middle;
-      } else {
-        end = middle;
-      }
-    }
+    expert = group_of_row(args.group_starts, args.weights.num_experts, row);
     weights = static_cast<const T*>(args.weights.data) + expert * args.weights.expert_stride;
     num_rows = min(kGroupedRows, args.group_starts[expert + 1] - row);
     return num_rows > 0 && (row - args.group_starts[expert]) % kGroupedRows == 0;
