@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from zipfile import is_zipfile
 
 import torch
@@ -16,6 +16,17 @@ _STEMS = {"safetensors": "model", "bin": "pytorch_model"}
 
 # Gives the local path of one of the model's files, or None if it has no such file.
 Locate = Callable[[str], str | None]
+
+
+class NotSliceable(ValueError):
+    """The model cannot be loaded a tensor at a time, though stock's loader may take it."""
+
+
+class Piece(NamedTuple):
+    """A stored tensor, and where it lies in the model's. One expert's lacks the model's first dimension."""
+
+    name: str
+    box: list[range]
 
 
 def find_files(locate: Locate, variant: str | None, use_safetensors: bool | None) -> list[str]:
@@ -38,11 +49,14 @@ def find_files(locate: Locate, variant: str | None, use_safetensors: bool | None
 class Checkpoint:
     def __init__(self, paths: list[str]) -> None:
         self.paths: dict[str, str] = {}  # By tensor name.
+        self.metadata: dict[str, str] = {}
         self._path: str | None = None
         self._tensors: dict[str, Any] = {}
         self._mapped_bytes = 0
         for path in paths:
             self.paths |= dict.fromkeys(self._open(path), path)
+            if path.endswith(".safetensors"):
+                self.metadata |= safe_open(path, framework="pt").metadata() or {}
 
     def shape(self, name: str) -> tuple[int, ...]:
         stored = self._open(self.paths[name])[name]
@@ -52,10 +66,10 @@ class Checkpoint:
         samples = (self._open(path)[name][:1] for name, path in self.paths.items() if self.shape(name))
         return next(sample.dtype for sample in samples if sample.is_floating_point())
 
-    def read(self, name: str, index: tuple[slice, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """A contiguous copy of `tensor[index]`."""
+    def read(self, name: str, index: tuple[slice, ...], dtype: torch.dtype | None, device: torch.device) -> Tensor:
+        """A contiguous copy of `tensor[index]`, in its own dtype if none is given."""
         part = self._open(self.paths[name])[name][index]
-        copy = torch.empty(part.shape, dtype=dtype, device=device).copy_(part.detach())
+        copy = torch.empty(part.shape, dtype=dtype or part.dtype, device=device).copy_(part.detach())
         self._mapped_bytes += part.nbytes
         if self._mapped_bytes > _MAX_MAPPED_BYTES:
             self._path, self._tensors = None, {}
@@ -76,7 +90,7 @@ def _map_file(path: str) -> dict[str, Any]:
         return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     if not is_zipfile(path):
         raise OSError(
-            f"{path} is damaged or older than torch 1.6, and cannot be read in slices; load it once with tp_size=1 and "
-            "call save_pretrained"
+            f"{path} is damaged or older than torch 1.6, and cannot be read in slices; load it once without tp_size "
+            "and quantize, and call save_pretrained"
         )
     return torch.load(path, map_location="cpu", mmap=True, weights_only=True)

@@ -4,7 +4,7 @@ from math import gcd
 from typing import NamedTuple
 
 # Tensor cores want widths that are multiples of this.
-_ALIGNMENT = 8
+ALIGNMENT = 8
 
 
 class Cut(NamedTuple):
@@ -18,8 +18,8 @@ class Cut(NamedTuple):
         return [index for part in self.ranges for index in part]
 
 
-def aligned_parts(width: int, num_parts: int) -> list[range]:
-    unit = gcd(width, _ALIGNMENT) if width >= _ALIGNMENT * num_parts else 1
+def aligned_parts(width: int, num_parts: int, alignment: int = ALIGNMENT) -> list[range]:
+    unit = gcd(width, alignment) if width >= alignment * num_parts else 1
     return [scaled(part, unit) for part in _even_parts(width // unit, num_parts)]
 
 

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import nn
 
+from hf_paged.distributed.partition import ALIGNMENT
 from hf_paged.distributed.sublayers import CannotSplit, Plan, Splitter, experts_layout, is_attention
+from hf_paged.quantization.rounding import BLOCK
 
 # OPT has no plan of its own.
 _OPT = {
@@ -21,10 +23,10 @@ _OPT = {
 _WHOLE_STYLES = ("replicated_with_grad_allreduce", "replicate", "local_params", "mla_kv_a_proj")
 
 
-def plan_split(model: Any, rank: int, num_ranks: int) -> Plan:
+def plan_split(model: Any, rank: int, num_ranks: int, is_quantized: bool = False) -> Plan:
     """Raises ValueError, with the cause and the remedy, for a model that cannot be split. It needs no weights."""
     try:
-        return _plan(model, Splitter(rank, num_ranks))
+        return _plan(model, Splitter(rank, num_ranks, BLOCK if is_quantized else ALIGNMENT))
     except CannotSplit as cause:
         raise ValueError(f"hf_paged cannot shard {type(model).__name__}, since {cause}; use tp_size=1") from None
 

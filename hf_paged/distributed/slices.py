@@ -1,33 +1,34 @@
-"""Filling a model that was built without weights with one rank's slices of a checkpoint."""
+"""Filling a model that was built without weights from a checkpoint: with all of it, or with one rank's slices."""
 
 import re
 from collections import defaultdict
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from hf_paged.distributed.checkpoint import Checkpoint
+from hf_paged.distributed.checkpoint import Checkpoint, NotSliceable, Piece
 from hf_paged.distributed.partition import Cut, shifted
+from hf_paged.distributed.quantized import cut_weight, read_rounded, read_stored
 from hf_paged.distributed.sublayers import Plan
+from hf_paged.ops.quantized import QuantizedWeight, Weight
+from hf_paged.quantization.modules import quantized_weight, set_quantized
+from hf_paged.quantization.rounding import Precision
+from hf_paged.quantization.targets import matrices
 
 
-class _Piece(NamedTuple):
-    """A stored tensor, and where it lies in the model's. One expert's lacks the model's first dimension."""
-
-    name: str
-    box: list[range]
-
-
-def load_slices(model: Any, plan: Plan, checkpoint: Checkpoint, device: torch.device) -> None:
-    empties = model.state_dict()
+def load_slices(
+    model: Any, plan: Plan, checkpoint: Checkpoint, device: torch.device, targets: dict[str, Precision]
+) -> None:
+    """`targets` are the weights to round. Those that the checkpoint holds quantized stay so."""
+    empties, found = model.state_dict(), matrices(model)
     sources = _Sources(model, empties, checkpoint)
     paths = {module: path for path, module in model.named_modules()}
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding_name, head_name = f"{paths[embedding]}.weight", f"{paths[head]}.weight"
+    embedding_name, head_name = f"{paths[embedding]}.weight", f"{paths.get(head)}.weight"
     is_tied = head_name in model.all_tied_weights_keys
     # The largest first: while one is read, its pages in the file count as memory too.
     for name, empty in sorted(empties.items(), key=lambda item: (-item[1].numel(), item[0] == head_name)):
@@ -39,20 +40,43 @@ def load_slices(model: Any, plan: Plan, checkpoint: Checkpoint, device: torch.de
             if kind in module._buffers:  # It keeps its initial value, as in stock.
                 continue
             if is_tied and name == head_name:
-                head.weight = embedding.weight
+                _assign(head, kind, _weight_of(embedding), is_transposed=False)
                 continue
-            raise ValueError(f"the checkpoint lacks {name}; a sharded model cannot make up missing weights")
+            raise NotSliceable(f"the checkpoint lacks {name}; a sharded model cannot make up missing weights")
+        cut, dtype = plan.cuts.get(module, {}).get(kind), _dtype_of(model, name, empty.dtype)
+        is_transposed = name in found and found[name].is_transposed
+        part: Weight | None = None
+        if name in found and not is_transposed:
+            part = read_stored(checkpoint, pieces, empty.shape, dtype, device)
+        if part is None and name in targets:
+            part = read_rounded(checkpoint, pieces, empty.shape, is_transposed, targets[name], dtype, device)
         if (module, kind) in plan.zeroed:  # A linear layer can do without its bias, and experts cannot.
             part = None if kind == "bias" else torch.zeros_like(empty, device=device)
-        else:
-            cut = plan.cuts.get(module, {}).get(kind)
-            part = _read(checkpoint, pieces, empty.shape, cut, _dtype_of(model, name, empty.dtype), device)
-        if part is not None and kind in module._parameters:
-            part = nn.Parameter(part, requires_grad=False)
-        setattr(module, kind, part)
-        if is_tied and name == head_name and torch.equal(head.weight, embedding.weight):
-            head.weight = embedding.weight
+        elif not isinstance(part, QuantizedWeight):
+            part = _read(checkpoint, pieces, empty.shape, cut, dtype, device)
+        elif cut:
+            part = cut_weight(part, cut, is_transposed)
+        if is_tied and name == head_name and _are_equal(part, _weight_of(embedding)):
+            part = _weight_of(embedding)
+        _assign(module, kind, part, is_transposed)
         del part
+
+
+def _assign(module: nn.Module, kind: str, part: Weight | None, is_transposed: bool) -> None:
+    if isinstance(part, QuantizedWeight):
+        return set_quantized(module, kind, part, is_transposed)
+    if part is not None and (empty := module._parameters.get(kind)) is not None and not isinstance(part, nn.Parameter):
+        part = nn.Parameter(part, requires_grad=empty.requires_grad)
+    setattr(module, kind, part)
+
+
+def _weight_of(module: Any) -> Weight:
+    return quantized_weight(module) or module.weight
+
+
+def _are_equal(*weights: Any) -> bool:
+    first, second = (x.tensors if isinstance(x, QuantizedWeight) else (x,) for x in weights)
+    return len(first) == len(second) and all(map(torch.equal, first, second))
 
 
 class _Sources:
@@ -75,7 +99,7 @@ class _Sources:
                 _check_sliceable(stored, self._converters[pattern])
             self._stored[name][pattern].append(stored)
 
-    def pieces(self, name: str) -> list[_Piece]:
+    def pieces(self, name: str) -> list[Piece]:
         """Empty if the checkpoint lacks it."""
         if not (found := self._stored.get(name)):
             return []
@@ -83,12 +107,12 @@ class _Sources:
         pieces = self._converted(found) if None not in found else [self._piece(found[None][0])]
         shape = tuple(max(part.stop for part in parts) for parts in zip(*(x.box for x in pieces), strict=True))
         if shape != whole:
-            raise ValueError(f"{pieces[0].name} is {shape} in the checkpoint, but the config makes it {whole}")
+            raise NotSliceable(f"{pieces[0].name} is {shape} in the checkpoint, but the config makes it {whole}")
         if sum(prod(map(len, piece.box)) for piece in pieces) != prod(whole):
-            raise ValueError(f"the checkpoint lacks a part of {name}; a sharded model cannot make up missing weights")
+            raise NotSliceable(f"the checkpoint lacks a part of {name}; a sharded model cannot make up missing weights")
         return pieces
 
-    def _converted(self, found: dict[Any, list[str]]) -> list[_Piece]:
+    def _converted(self, found: dict[Any, list[str]]) -> list[Piece]:
         rule = self._converters[next(iter(found))]
         steps = {type(step).__name__: step for step in rule.operations}
         is_stacked = "MergeModulelist" in steps
@@ -97,14 +121,14 @@ class _Sources:
             for index, stored in enumerate(found.get(pattern, ())):
                 box = [range(index, index + 1)] * is_stacked + self._piece(stored).box
                 box[dim] = shifted(box[dim], offset)
-                pieces.append(_Piece(stored, box))
+                pieces.append(Piece(stored, box))
                 if not is_stacked:
                     offset = box[dim].stop
             offset = pieces[-1].box[dim].stop if pieces else 0
         return pieces
 
-    def _piece(self, stored: str) -> _Piece:
-        return _Piece(stored, [range(size) for size in self._checkpoint.shape(stored)])
+    def _piece(self, stored: str) -> Piece:
+        return Piece(stored, [range(size) for size in self._checkpoint.shape(stored)])
 
 
 def _check_sliceable(stored: str, rule: Any) -> None:
@@ -112,14 +136,14 @@ def _check_sliceable(stored: str, rule: Any) -> None:
     steps = [type(step).__name__ for step in rule.operations]
     is_known = steps in (["MergeModulelist"], ["Concatenate"], ["MergeModulelist", "Concatenate"])
     if not is_known or (steps[0] == "MergeModulelist" and rule.operations[0].dim):
-        raise ValueError(
+        raise NotSliceable(
             f"{stored} is converted as it loads ({', '.join(steps)}), which cannot be done in slices; load the model "
             "once with tp_size=1 and call save_pretrained(..., save_original_format=False)"
         )
 
 
 def _read(
-    checkpoint: Checkpoint, pieces: list[_Piece], whole: torch.Size, cut: Cut | None, dtype: torch.dtype,
+    checkpoint: Checkpoint, pieces: list[Piece], whole: torch.Size, cut: Cut | None, dtype: torch.dtype,
     device: torch.device,
 ) -> Tensor:  # fmt: skip
     if not whole:

@@ -66,9 +66,9 @@ def experts_layout(module: Any) -> ExpertsLayout | None:
 class Splitter:
     """Adds sublayers to `plan`. `styles` are those of the model's `tp_plan`, by the name of a child or a parameter."""
 
-    def __init__(self, rank: int, num_ranks: int) -> None:
+    def __init__(self, rank: int, num_ranks: int, mlp_alignment: int) -> None:
         self.plan = Plan()
-        self._rank, self._num_ranks = rank, num_ranks
+        self._rank, self._num_ranks, self._mlp_alignment = rank, num_ranks, mlp_alignment
 
     def split_attention(self, attention: Any, styles: dict[str, str]) -> None:
         output, own = _output_of(attention, styles), vars(attention)
@@ -153,7 +153,8 @@ class Splitter:
             raise CannotSplit("its embedding or its head is not a plain one")
         if len(head.weight) != len(embedding.weight):
             raise CannotSplit("its head and its embedding have different vocabularies")
-        cut = Cut(0, (self._features(len(embedding.weight), "tokens"),))
+        self._check_enough(len(embedding.weight), "tokens")
+        cut = Cut(0, (aligned_parts(len(embedding.weight), self._num_ranks)[self._rank],))
         self.plan.cuts[embedding]["weight"] = cut
         self.plan.cuts[head] = {name: cut for name, _ in head.named_parameters()}
 
@@ -172,9 +173,9 @@ class Splitter:
         if self._rank and module._parameters.get(bias) is not None:
             self.plan.zeroed.append((module, bias))
 
-    def _features(self, width: int, what: str = "features in an MLP") -> range:
-        self._check_enough(width, what)
-        return aligned_parts(width, self._num_ranks)[self._rank]
+    def _features(self, width: int) -> range:
+        self._check_enough(width, "features in an MLP")
+        return aligned_parts(width, self._num_ranks, self._mlp_alignment)[self._rank]
 
     def _check_enough(self, count: int, what: str) -> None:
         if self._num_ranks > count:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hf_paged.models.inspection import has_global_hooks, hook_ids
-from hf_paged.quantization.torchao import inner_tensors
+from hf_paged.quantization.foreign import inner_tensors
 
 _ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
 _SAMPLED_VALUES = 16

@@ -12,12 +12,14 @@ from torch.nn.modules import module as torch_modules
 from hf_paged.models.mixins import stock_class
 from hf_paged.ops.operands import DTYPES
 from hf_paged.ops.quantized import Weight
+from hf_paged.quantization.foreign import torchao_weight
 from hf_paged.quantization.modules import quantized_weight
-from hf_paged.quantization.torchao import torchao_weight
 
 _STOCK_PACKAGES = ("transformers", "torch", "kernels")
 # transformers leaves these behind after a call that asked for hidden states. They do nothing in other calls.
 _DORMANT_HOOKS = "transformers.utils.output_capturing"
+# Gradient checkpointing leaves this one on the embedding. It does nothing without gradients.
+_GRADIENT_HOOK = "PreTrainedModel.enable_input_require_grads.<locals>.make_inputs_require_grads"
 
 
 def is_stock_function(function: Any) -> bool:
@@ -56,8 +58,12 @@ def is_library_code(module: nn.Module) -> bool:
 def hook_ids(module: nn.Module) -> list[int]:
     if not (module._forward_hooks or module._forward_pre_hooks):
         return []
-    live = [key for key, hook in module._forward_hooks.items() if getattr(hook, "__module__", None) != _DORMANT_HOOKS]
+    live = [key for key, hook in module._forward_hooks.items() if not _is_dormant(hook)]
     return [*live, *pre_hooks(module)]
+
+
+def _is_dormant(hook: Any) -> bool:
+    return getattr(hook, "__module__", None) == _DORMANT_HOOKS or getattr(hook, "__qualname__", None) == _GRADIENT_HOOK
 
 
 def pre_hooks(module: nn.Module) -> dict[int, Any]:

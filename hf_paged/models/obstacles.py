@@ -32,7 +32,7 @@ def check_for_obstacles(model: Any, modules: list[nn.Module]) -> None:
 def _check_module(module: Any) -> None:
     own = vars(module)
     if module.training and _is_random(module):
-        raise Unsupported("dropout is live; call model.eval()")
+        raise Unsupported("dropout is live; call model.eval(), or set disable_dropout=True in TRL's config")
     if (own.get("_compiled_call_impl") or "_orig_mod" in module._modules) and _holds_attention(module):
         raise Unsupported("a layer is compiled; leave out torch.compile")
     hooks = pre_hooks(module) if module._forward_pre_hooks else {}

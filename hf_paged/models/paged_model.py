@@ -24,8 +24,8 @@ from hf_paged.models.structure import structure_of
 from hf_paged.models.tracing import trace
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import Experts
+from hf_paged.quantization.foreign import inner_tensors, torchao_weight
 from hf_paged.quantization.modules import Quantized
-from hf_paged.quantization.torchao import inner_tensors, torchao_weight
 
 _MAX_KNOWN_STRUCTURES = 16
 

@@ -1,5 +1,6 @@
 """Switching a model instance between stock and paged."""
 
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import transformers
@@ -13,7 +14,9 @@ from hf_paged.models.mixins import add_mixin, remove_mixin
 from hf_paged.notices import warn
 from hf_paged.patching.adapter_names import watch_peft
 from hf_paged.patching.generation import PagedGeneration
+from hf_paged.patching.loading import load
 from hf_paged.patching.sharded import ShardLoader
+from hf_paged.quantization.foreign import adopt_compressed
 from hf_paged.quantization.in_place import quantize_in_place
 from hf_paged.quantization.rounding import scheme_named
 
@@ -27,6 +30,7 @@ def patch(model: Model, paged_config: PagedConfig | None = None) -> Model:
     inner = unwrap(model)
     if not _is_decoder(inner):
         raise Unsupported(_not_served(type(inner).__name__))
+    adopt_compressed(inner)
     client = vars(inner).get("_paged_client")
     if client is None or paged_config not in (None, client.config):
         if client:
@@ -74,25 +78,28 @@ def patch_if_served(model: Any, paged_config: PagedConfig | None) -> bool:
     return True
 
 
+def load_patched(
+    stock_load: Callable[..., Any], /, *args: Any, paged_config: PagedConfig | None = None,
+    tp_size: int = 1, quantize: str | None = None, **stock: Any,
+) -> Any:  # fmt: skip
+    """`from_pretrained` for one of transformers' classes, whose own is `stock_load`."""
+    scheme = None if quantize is None else scheme_named(quantize)
+    if tp_size not in (1, None):
+        loader = ShardLoader(stock_load, scheme, *args, tp_size=tp_size, **stock)
+        with (tp_group := loader.join()).together():
+            return patch(loader.load(tp_group), paged_config)
+    loaded = load(stock_load, scheme, *args, **stock)
+    patch_if_served(loaded[0] if stock.get("output_loading_info") else loaded, paged_config)
+    return loaded
+
+
 class AutoModelForCausalLM(transformers.AutoModelForCausalLM):
     """transformers' class, whose models come patched."""
 
     @classmethod
-    def from_pretrained(
-        cls, *args: Any, paged_config: PagedConfig | None = None, tp_size: int = 1, quantize: str | None = None,
-        **stock: Any,
-    ) -> Any:  # fmt: skip
-        scheme = None if quantize is None else scheme_named(quantize)
-        if tp_size not in (1, None):
-            loader = ShardLoader(*args, tp_size=tp_size, **stock)
-            with (tp_group := loader.join()).together():
-                return patch(loader.load(tp_group), paged_config)
-        loaded = super().from_pretrained(*args, **stock)
-        model = loaded[0] if stock.get("output_loading_info") else loaded
-        if scheme:
-            quantize_in_place(model, scheme)
-        patch_if_served(model, paged_config)
-        return loaded
+    def from_pretrained(cls, *args: Any, **kwargs: Any) -> Any:
+        """Also takes `paged_config`, `tp_size` and `quantize`."""
+        return load_patched(super().from_pretrained, *args, **kwargs)
 
     @classmethod
     def from_config(cls, config: Any, *, paged_config: PagedConfig | None = None, **stock: Any) -> Any:

@@ -33,6 +33,7 @@ class Quantized:
             return super().__getattr__(name)  # type: ignore[misc]
         tensor: Any = QuantizedTensor.of(_weight(self, name), _Form(*self._quantized[name]).is_transposed)
         tensor._is_param = True  # This makes it an instance of nn.Parameter.
+        tensor._is_hf_initialized = True  # Or transformers would give it random values when it loads an adapter.
         return tensor
 
     def __setattr__(self, name: str, value: Any) -> None:
