@@ -12,6 +12,9 @@ _COMPILE = [*CXX, "-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-ffp-con
 _AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 _X86_FLAGS = {"avx512bf16": [*_AVX512, "-mavx512bf16"], "avx512": _AVX512, "avx2": _AVX2}
+# The quantized matmul is compiled once more with these, for the processors that have them.
+_BYTE_DOT_FLAGS = {"avx512bf16": ["-mavx512vnni"], "avx512": ["-mavx512vnni"], "avx2": ["-mavxvnni"]}
+_ARM_BYTE_DOT_FLAGS = {"portable": ["-march=armv8.2-a+dotprod"]}
 _DEFINES = {
     "avx512bf16": ["-DHF_PAGED_LANES=16", "-DHF_PAGED_BF16_DOT"],
     "avx512": ["-DHF_PAGED_LANES=16"],
@@ -23,20 +26,27 @@ _DEFINES = {
 def extension() -> NinjaExtension:
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     builds = {isa: flags for isa, flags in _X86_FLAGS.items() if x86 and _accepts(flags)}
-    return _extension({**builds, "portable": []}, [])
+    byte_dots = {
+        isa: flags for isa, flags in (_BYTE_DOT_FLAGS if x86 else _ARM_BYTE_DOT_FLAGS).items() if _accepts(flags)
+    }
+    return _extension({**builds, "portable": []}, byte_dots, [])
 
 
 def emulated_extension(isas: list[str], flags: list[str]) -> NinjaExtension:
     """For tests: these builds for any processor, with `flags` that find a stand-in for their intrinsics."""
-    return _extension(dict.fromkeys(isas, flags), ["-DHF_PAGED_EMULATED"])
+    return _extension(dict.fromkeys(isas, flags), {"avx512bf16": []}, ["-DHF_PAGED_EMULATED"])
 
 
-def _extension(builds: dict[str, list[str]], defines: list[str]) -> NinjaExtension:
+def _extension(builds: dict[str, list[str]], byte_dots: dict[str, list[str]], defines: list[str]) -> NinjaExtension:
     openmp = ["-fopenmp"] if _accepts(["-fopenmp"]) else []
     common = [*_COMPILE, *openmp, *defines, *(f"-DHF_PAGED_HAS_{isa.upper()}" for isa in builds)]
     units = [Unit(source.stem, source, common) for source in sorted((CSRC / "cpu").glob("*.cpp"))]
     for isa, flags in builds.items():
         command = [*_COMPILE, *flags, *_DEFINES[isa], f"-DHF_PAGED_ISA={isa}"]
+        if isa in byte_dots:
+            command.append("-DHF_PAGED_HAS_BYTE_DOT")
+            with_dot = [*command, *byte_dots[isa], "-DHF_PAGED_BYTE_DOT"]
+            units.append(Unit(f"quantized_dot_{isa}", CSRC / "cpu/kernels/quantized_matmul.cpp", with_dot))
         units += [Unit(f"{path.stem}_{isa}", path, command) for path in sorted((CSRC / "cpu/kernels").glob("*.cpp"))]
     python_symbols = ["-undefined", "dynamic_lookup"] if platform.system() == "Darwin" else []
     remedy = "It needs a C++17 compiler (set CXX to choose one) and Python's headers."

@@ -10,8 +10,9 @@ namespace hf_paged {
 namespace {
 
 int64_t block_bytes(const Cache& cache) {
-  return int64_t(cache.dtype == Dtype::float32 ? 4 : 2) * cache.num_kv_heads * cache.block_size *
-         (cache.key_dim + cache.value_dim);
+  const int64_t width = cache.key_dim + cache.value_dim;
+  const int64_t head_bytes = cache.is_int8 ? width + kScaleBytes : width * (cache.dtype == Dtype::float32 ? 4 : 2);
+  return head_bytes * cache.num_kv_heads * cache.block_size;
 }
 
 void check_independent(const std::vector<int32_t>& pairs) {

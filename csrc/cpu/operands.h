@@ -26,6 +26,19 @@ struct Heads {
   int64_t token_stride, head_stride;
 };
 
+// Quantized rows, and the groups that share a scale, are multiples of this many columns.
+constexpr int kGroupColumns = 32;
+
+// As in hf_paged/ops/quantized.py.
+struct Quantization {
+  int bits;  // 0 for weights that are floats
+  bool is_signed;
+  const void* scales;   // [out_features, num_groups]
+  const int8_t* zeros;  // Laid out as the scales are; may be null.
+  Dtype scale_dtype;
+  int64_t num_groups, scale_stride, expert_scale_stride;
+};
+
 struct Linear {
   const void* weight;  // [out_features, in_features]; null where a layer has no such module
   const void* bias;    // may be null
@@ -34,6 +47,7 @@ struct Linear {
   bool transposed;  // Whether the out dimension of `weight` is the dense one, and not the in dimension.
   int64_t stride;   // Of the other dimension.
   int64_t expert_stride, expert_bias_stride;  // From one expert to the next, where there are several.
+  Quantization quantization;                  // With it, `weight` is bytes, and `dtype` that of the bias.
 };
 
 struct Norm {
@@ -52,12 +66,15 @@ struct Rope {
   int num_pairs;  // 0 for no rotation
 };
 
-// One layer's [num_blocks, num_kv_heads, block_size, key_dim + value_dim].
+constexpr int kScaleBytes = 4;  // Of one token and head in an int8 cache.
+
+// One layer's [num_blocks, num_kv_heads, block_size, key_dim + value_dim], or kScaleBytes wider if it `is_int8`.
 struct Cache {
   void* data;
-  Dtype dtype;
+  Dtype dtype;  // Of the heads that go in and come out.
   int64_t num_blocks;
   int num_kv_heads, block_size, key_dim, value_dim;
+  bool is_int8;
 };
 
 // As in hf_paged/ops/operands.py. Zero or null turns a feature off.
@@ -72,7 +89,7 @@ struct AttentionParams {
 // The parts of a layer are those of hf_paged/ops/operands.py, which says what they mean.
 
 struct Mlp {
-  Linear gate, up, down;  // Either both or neither of `gate` and `up` is transposed.
+  Linear gate, up, down;  // `gate` and `up` are laid out alike, and are quantized if `down` is.
   Activation activation;
 };
 

@@ -37,19 +37,23 @@ struct tuple_of_fields_caster {
   struct type_caster<Struct> : tuple_of_fields_caster<Struct, __VA_ARGS__> {}
 
 using hf_paged::AttentionParams, hf_paged::Cache, hf_paged::DeltaRule, hf_paged::Heads, hf_paged::Layer,
-    hf_paged::Linear, hf_paged::LowRank, hf_paged::Mlp, hf_paged::Norm, hf_paged::Rope, hf_paged::Router,
-    hf_paged::Rows, hf_paged::SelfAttention, hf_paged::SublayerNorms, hf_paged::TopK;
+    hf_paged::Linear, hf_paged::LowRank, hf_paged::Mlp, hf_paged::Norm, hf_paged::Quantization, hf_paged::Rope,
+    hf_paged::Router, hf_paged::Rows, hf_paged::SelfAttention, hf_paged::SublayerNorms, hf_paged::TopK;
 
 HF_PAGED_FROM_TUPLE(Rows, &Rows::data, &Rows::dtype, &Rows::stride);
 HF_PAGED_FROM_TUPLE(Heads, &Heads::data, &Heads::dtype, &Heads::token_stride, &Heads::head_stride);
+HF_PAGED_FROM_TUPLE(Quantization, &Quantization::bits, &Quantization::is_signed, &Quantization::scales,
+                    &Quantization::zeros, &Quantization::scale_dtype, &Quantization::num_groups,
+                    &Quantization::scale_stride, &Quantization::expert_scale_stride);
 HF_PAGED_FROM_TUPLE(Linear, &Linear::weight, &Linear::bias, &Linear::dtype, &Linear::out_features, &Linear::in_features,
-                    &Linear::transposed, &Linear::stride, &Linear::expert_stride, &Linear::expert_bias_stride);
+                    &Linear::transposed, &Linear::stride, &Linear::expert_stride, &Linear::expert_bias_stride,
+                    &Linear::quantization);
 HF_PAGED_FROM_TUPLE(LowRank, &LowRank::a, &LowRank::b, &LowRank::bias, &LowRank::dtype, &LowRank::rank,
                     &LowRank::scale);
 HF_PAGED_FROM_TUPLE(Norm, &Norm::weight, &Norm::bias, &Norm::dtype, &Norm::eps, &Norm::kind, &Norm::weight_offset);
 HF_PAGED_FROM_TUPLE(Rope, &Rope::cos, &Rope::sin, &Rope::num_pairs);
 HF_PAGED_FROM_TUPLE(Cache, &Cache::data, &Cache::dtype, &Cache::num_blocks, &Cache::num_kv_heads, &Cache::block_size,
-                    &Cache::key_dim, &Cache::value_dim);
+                    &Cache::key_dim, &Cache::value_dim, &Cache::is_int8);
 HF_PAGED_FROM_TUPLE(AttentionParams, &AttentionParams::scale, &AttentionParams::window, &AttentionParams::chunk,
                     &AttentionParams::soft_cap, &AttentionParams::sinks, &AttentionParams::alibi_slopes);
 HF_PAGED_FROM_TUPLE(Mlp, &Mlp::gate, &Mlp::up, &Mlp::down, &Mlp::activation);

@@ -58,13 +58,18 @@ Run first_run(const AttentionTask& task, int block_shift) {
 template <class T>
 void stage_span(const Pages<T>& pages, const Run& run, T* staging, Span<T>& span) {
   const int value_dim = pages.value_dim, width = span.value_width, depth = kDepth<T>;
-  const int page_size = kPageTokens * (pages.key_dim + width), first = run.begin & -pages.page_tokens;
+  const int page_size = kPageTokens * (pages.token_size - value_dim + width), first = run.begin & -pages.page_tokens;
   for (int at = first; at < run.end; at += pages.page_tokens) {
     const int page = at / kPageTokens, token = at % kPageTokens;
     T* keys = staging + page * page_size;
     span.keys[page] = span.upcoming_keys[page] = keys;
     if (!token || at == first) __builtin_memset(keys, 0, page_size * sizeof(T));
-    const T* source = pages.keys_at(run.table, run.start + at);
+    T* source = pages.keys_at(run.table, run.start + at);
+    if constexpr (kHasScales<T>) {
+      BFloat16* scales = reinterpret_cast<BFloat16*>(keys + span.scales_offset()) + token;
+      __builtin_memcpy(scales, pages.key_scales(source), pages.page_tokens * sizeof(BFloat16));
+      __builtin_memcpy(scales + kPageTokens, pages.value_scales(source), pages.page_tokens * sizeof(BFloat16));
+    }
     for (int i = 0; i < pages.key_dim; i += depth) {
       for (int t = 0; t < pages.page_tokens; ++t) {
         __builtin_memcpy(keys + i * kPageTokens + pages.key_index(token + t),
@@ -185,6 +190,7 @@ struct TaskRunner {
       const void* source = head_at(call.query, query.token, head);
       Operand* target = reinterpret_cast<Operand*>(rows[r].query);
       if (call.query.dtype == Dtype::float32) return convert(static_cast<const float*>(source), target, key_dim);
+      if constexpr (kHasScales<T>) return widen(source, call.query.dtype, target, key_dim);
       convert(static_cast<const T*>(source), target, key_dim);
     });
 
@@ -250,7 +256,7 @@ void Attention::run(Worker& worker, const AttentionCall& call, Rows output, cons
       call, output, packed_output, group_heads, rows_[worker.index], staged_spans_[worker.index], partials_};
   worker.for_each(plan.num_tasks, [&](int64_t i) {
     const AttentionTask* next = i + 1 < plan.num_tasks ? &plan.tasks[i + 1] : nullptr;
-    with_type(call.cache.dtype, [&](auto type) { runner.attend<decltype(type)>(plan.tasks[i], next); });
+    with_stored_type(call.cache, [&](auto type) { runner.attend<decltype(type)>(plan.tasks[i], next); });
   });
   worker.for_each(plan.num_merges, [&](int64_t i) { runner.merge_partials(plan.merges[i]); });
 }

@@ -38,7 +38,8 @@ HF_PAGED_INLINE Floats load_cached(const T* source, int phase, Terms terms) {
 template <class T, int kRows, int kVectors>
 HF_PAGED_INLINE void multiply_step(Floats (&sums)[kRows][kVectors], const float* factors,
                                    const T* const (&cached)[kVectors], int64_t ahead, Terms terms = Terms::both) {
-  constexpr int kVectorsPerLine = kCacheLineBytes / (kLanes * kDepth<T> * sizeof(T));
+  // A line's worth of int8 keys would lie in several pages.
+  constexpr int kVectorsPerLine = kHasScales<T> ? kVectorsPerPage : kCacheLineBytes / (kLanes * kDepth<T> * sizeof(T));
   constexpr int kRowStride = sizeof(AttentionRow) / sizeof(float);
   HF_PAGED_UNROLL for (int v = 0; v < kVectors; v += kVectorsPerLine) prefetch(uintptr_t(cached[v]) + ahead);
   HF_PAGED_UNROLL for (int phase = 0; phase < kPhases<T>; ++phase) {
@@ -60,6 +61,7 @@ void score(AttentionRow* rows, const Span<T>& span, int first, int end) {
       // A tile that is wider than a page starts on one.
       const int within_page = (kVectors < kVectorsPerPage ? first + v : v) % kVectorsPerPage;
       keys[v] = span.keys[first / kVectorsPerPage + v / kVectorsPerPage] + within_page * kLanes * kDepth<T>;
+      if (kHasScales<T> && !within_page) prefetch(uintptr_t(keys[v] + span.scales_offset()));
     }
     const int64_t ahead = span.values_offset * sizeof(T);
     const float *query = rows->query, *query_end = query + span.key_dim / kDepth<T> * kPhases<T>;
@@ -166,6 +168,16 @@ template <class Operand>
   softmax.weight_sums = sums;
 }
 
+// Multiplies the rows' scores by their keys' scales, or their weights by their values'.
+template <class T, int kRows>
+HF_PAGED_INLINE void apply_scales(AttentionRow* rows, const Span<T>& span, Range tokens, bool of_values) {
+  for (int i = tokens.begin & -kLanes; kHasScales<T> && i < tokens.end; i += kLanes) {
+    const auto* page = reinterpret_cast<const BFloat16*>(span.keys[i / kPageTokens] + span.scales_offset());
+    const Floats scales = load(page + of_values * kPageTokens + i % kPageTokens);
+    HF_PAGED_UNROLL for (int r = 0; r < kRows; ++r) store(rows[r].scores + i, load(rows[r].scores + i) * scales);
+  }
+}
+
 template <class T, int kRows>
 void attend_tile(AttentionRow* rows, int64_t num_rows, const Span<T>& span, const AttentionParams& params) {
   if constexpr (kRows > 1) {
@@ -178,12 +190,14 @@ void attend_tile(AttentionRow* rows, int64_t num_rows, const Span<T>& span, cons
   }
   score<T, kRows, kWidest<kRows>>(rows, span, tokens.begin / kPageTokens * kVectorsPerPage,
                                   ceil_div(tokens.end, kLanes));
+  apply_scales<T, kRows>(rows, span, tokens, false);
   for (int r = 0; r < kRows; ++r) {
     const bool is_plain = !params.soft_cap && !params.alibi_slopes && !seen[r].begin;
     if (!is_plain) adjust_scores(rows[r], seen[r], tokens, span.start, params);
     weights_from_scores<typename Product<T>::Operand>(rows[r], seen[r], tokens, span.value_width,
                                                       is_plain ? params.scale : 1);
   }
+  apply_scales<T, kRows>(rows, span, tokens, true);
   weigh_values<T, kRows, kWidest<kRows>>(rows, span, 0, tokens);
 }
 
@@ -200,6 +214,7 @@ void attend_to_span(AttentionRow* rows, int64_t num_rows, const Span<T>& span, c
   }
 }
 
+template void attend_to_span(AttentionRow*, int64_t, const Span<int8_t>&, const AttentionParams&);
 template void attend_to_span(AttentionRow*, int64_t, const Span<float>&, const AttentionParams&);
 template void attend_to_span(AttentionRow*, int64_t, const Span<BFloat16>&, const AttentionParams&);
 template void attend_to_span(AttentionRow*, int64_t, const Span<Float16>&, const AttentionParams&);

@@ -30,6 +30,8 @@ struct AttentionRow {
 // Up to kSpanTokens of context, in full pages whose values are a whole number of vectors wide.
 template <class T>
 struct Span {
+  int64_t scales_offset() const { return values_offset + kPageTokens * value_width; }
+
   const T* keys[kSpanPages];
   const T* upcoming_keys[kSpanPages];  // What to prefetch.
   int64_t values_offset, start;

@@ -11,6 +11,8 @@ void Experts::Limits::include(const Layer& layer) {
   top_k = max(top_k, layer.router.top_k);
   width = layer.mlp.up.in_features;
   inner_width = max(inner_width, layer.mlp.up.out_features);
+  forms.include(layer.mlp.up);
+  forms.include(layer.mlp.down);
 }
 
 Experts::Experts(Scratch& scratch, int64_t num_tokens, const Limits& limits, Dtype weight_dtype)
@@ -21,8 +23,9 @@ Experts::Experts(Scratch& scratch, int64_t num_tokens, const Limits& limits, Dty
       tokens_(static_cast<int32_t*>(scratch.take(num_tokens * limits.top_k * sizeof(int32_t)))),
       starts_(static_cast<int32_t*>(scratch.take((limits.num_experts + 1) * sizeof(int32_t)))),
       groups_(scratch, limits.num_experts),
-      inputs_(scratch, Groups::packed_rows(num_tokens * limits.top_k, limits.num_experts), limits.width, weight_dtype),
-      inner_(scratch, inputs_.num_rows, limits.inner_width, weight_dtype),
+      inputs_(scratch, Groups::packed_rows(num_tokens * limits.top_k, limits.num_experts), limits.width, weight_dtype,
+              limits.forms),
+      inner_(scratch, inputs_.num_rows, limits.inner_width, weight_dtype, limits.forms),
       results_(scratch, num_tokens * limits.top_k, limits.width) {}
 
 void Experts::run(Worker& worker, int num_threads, const Layer& layer, const PackedRows& packed,
@@ -31,18 +34,19 @@ void Experts::run(Worker& worker, int num_threads, const Layer& layer, const Pac
   const Mlp& mlps = layer.mlp;
   const int64_t num_tokens = packed.num_rows, num_choices = num_tokens * router.top_k, width = mlps.up.in_features;
   const int64_t max_groups = min(num_choices, router.scores.out_features);
+  const PackedRows inputs = inputs_.only(mlps.up), inner = inner_.only(mlps.down);
   multiply_all(worker, num_threads, packed, router.scores, as_rows(scores_), false, space);
   worker.for_each(num_tokens, [&](int64_t token) { route(token, router); });
   worker.for_each(1, [&](int64_t) { sort(num_tokens, router); });
   worker.for_each(num_choices, [&](int64_t row) {
     const Group& group = groups_.of_row(row);
-    group.part_of(inputs_, width).put(row - group.first_row, 0, input[tokens_[row]], width);
+    group.part_of(inputs, width).put(row - group.first_row, 0, input[tokens_[row]], width);
   });
-  groups_.for_each_block(worker, num_threads, max_groups, inputs_, mlps.up, true, [&](const Group& group, Block block) {
+  groups_.for_each_block(worker, num_threads, max_groups, inputs, mlps.up, true, [&](const Group& group, Block block) {
     const Mlp own{group.part_of(mlps.gate), group.part_of(mlps.up), {}, mlps.activation};
-    expand(group.part_of(inputs_, width), own, block, group.part_of(inner_, mlps.up.out_features), space);
+    expand(group.part_of(inputs, width), own, block, group.part_of(inner, mlps.up.out_features), space);
   });
-  groups_.multiply_all(worker, num_threads, max_groups, inner_, mlps.down, as_rows(results_), space);
+  groups_.multiply_all(worker, num_threads, max_groups, inner, mlps.down, as_rows(results_), space);
   worker.for_each(num_tokens, [&](int64_t token) { mix(token, router.top_k, width, input[token]); });
 }
 

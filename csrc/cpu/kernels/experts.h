@@ -12,6 +12,7 @@ class Experts {
     void include(const Layer&);
 
     int64_t num_experts = 0, top_k = 0, width = 0, inner_width = 0;
+    Forms forms;
   };
 
   Experts(Scratch&, int64_t num_tokens, const Limits&, Dtype weight_dtype);

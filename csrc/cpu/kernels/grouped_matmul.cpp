@@ -6,7 +6,14 @@ namespace hf_paged::HF_PAGED_ISA {
 
 Linear Group::part_of(const Linear& experts) const {
   Linear own = experts;
-  if (own.weight) own.weight = element_at(own.weight, own.dtype, expert * own.expert_stride);
+  if (Quantization& quantization = own.quantization; quantization.bits) {
+    const int64_t first_scale = expert * quantization.expert_scale_stride;
+    own.weight = static_cast<const uint8_t*>(own.weight) + expert * own.expert_stride;
+    quantization.scales = element_at(quantization.scales, quantization.scale_dtype, first_scale);
+    if (quantization.zeros) quantization.zeros += first_scale;
+  } else if (own.weight) {
+    own.weight = element_at(own.weight, own.dtype, expert * own.expert_stride);
+  }
   if (own.bias) own.bias = element_at(own.bias, own.dtype, expert * own.expert_bias_stride);
   return own;
 }
@@ -45,7 +52,7 @@ void grouped_linear(Resources resources, Rows input, const int32_t* group_starts
                     const Linear& experts, Rows output) {
   const int64_t num_rows = group_starts[num_experts], width = experts.in_features;
   resources.num_threads = threads_for(num_rows * width * experts.out_features, resources.num_threads);
-  const PackedRows packed(resources.scratch, Groups::packed_rows(num_rows, num_experts), width, experts.dtype);
+  const PackedRows packed(resources.scratch, Groups::packed_rows(num_rows, num_experts), width, experts.dtype, experts);
   const MatmulSpaces spaces(resources, num_rows, width);
   const Groups groups(resources.scratch, num_experts);
   groups.assign(group_starts, num_experts);

@@ -12,6 +12,11 @@ namespace {
 
 bool is_present(const Norm& norm) { return norm.kind != NormKind::none; }
 
+// Attention delivers a head at a time, and a group that is rounded together could straddle two.
+bool rounds_across_heads(const Layer& layer, const LayerStep& step) {
+  return layer.attention.output.quantization.bits && step.cache.value_dim % kGroupColumns;
+}
+
 // The most that any layer needs.
 struct Limits {
   explicit Limits(const Step& step)
@@ -25,11 +30,19 @@ struct Limits {
       inner_width = max(inner_width, layer.mlp.down.in_features);
       attention.include(step.layer_steps[i].plan, step.layer_steps[i].cache, step.layer_steps[i].num_heads);
       experts.include(layer);
+      if (rounds_across_heads(layer, step.layer_steps[i])) unrounded_width = attended_width;
+      for (const Linear& projection : layer.attention.projections) forms.include(projection);
+      forms.include(layer.attention.output);
+      forms.include(layer.mlp.up);
+      forms.include(layer.mlp.down);
+      forms.include(layer.router.scores);
     }
+    forms.floats |= step.max_rank > 0;
   }
 
   Dtype dtype;
-  int64_t width, heads_width = 0, attended_width = 0, inner_width = 0;
+  int64_t width, heads_width = 0, attended_width = 0, inner_width = 0, unrounded_width = 0;
+  Forms forms;
   AttentionNeeds attention;
   Experts::Limits experts;
 };
@@ -44,9 +57,10 @@ struct Activations {
         for_experts(resources.scratch, limits.experts.top_k ? step.num_tokens : 0, width),
         heads(resources.scratch, step.num_tokens, limits.heads_width),
         shrunk(resources.scratch, step.num_tokens, kMaxProjections * step.max_rank),
-        normed(resources.scratch, step.num_tokens, width, limits.dtype),
-        attended(resources.scratch, step.num_tokens, limits.attended_width, limits.dtype),
-        inner(resources.scratch, step.num_tokens, limits.inner_width, limits.dtype),
+        unrounded(resources.scratch, step.num_tokens, limits.unrounded_width),
+        normed(resources.scratch, step.num_tokens, width, limits.dtype, limits.forms),
+        attended(resources.scratch, step.num_tokens, limits.attended_width, limits.dtype, limits.forms),
+        inner(resources.scratch, step.num_tokens, limits.inner_width, limits.dtype, limits.forms),
         spaces(resources, step.num_tokens, max(width, max(limits.attended_width, limits.inner_width))),
         attention(resources, limits.attention),
         experts(resources.scratch, step.num_tokens, limits.experts, limits.dtype) {}
@@ -57,6 +71,7 @@ struct Activations {
   ScratchRows<float> for_experts;  // Their input, and then their result.
   ScratchRows<float> heads;        // Each token's queries, keys and values.
   ScratchRows<float> shrunk;       // Between the two matrices of each token's adapter.
+  ScratchRows<float> unrounded;    // Attention's result, where it `rounds_across_heads`.
   PackedRows normed, attended, inner;
   MatmulSpaces spaces;
   Attention attention;
@@ -99,7 +114,13 @@ class Pass {
 
  private:
   int64_t width() const { return shared_.width; }
-  PackedRows normed() const { return shared_.normed.part(num_rows_, width()); }
+  // Adapters read the floats.
+  PackedRows input_of(const Linear* readers, int count, const PackedRows& memory) const {
+    Forms forms;
+    for (int i = 0; i < count; ++i) forms.include(readers[i]);
+    forms.floats |= step_.max_rank > 0;
+    return memory.part(num_rows_, readers->in_features).only(forms);
+  }
   LayerAdapters adapters() const {
     return {num_rows_ == step_.num_tokens ? step_.adapters : step_.wanted_adapters, layer_, shared_.shrunk,
             step_.max_rank};
@@ -116,31 +137,34 @@ class Pass {
   void run_layer(const Layer& layer, const LayerStep& step, bool is_last) {
     const SelfAttention& attention = layer.attention;
     const ProjectedHeads heads = locate_heads(shared_.heads, step, attention.interleaved);
-    prepare_input(layer.attention_norms.before, false);
-    project_heads(attention);
+    const PackedRows input = input_of(attention.projections, kMaxProjections, shared_.normed);
+    prepare_input(layer.attention_norms.before, input, false);
+    project_heads(attention, input);
     rotate_and_store(attention, step, heads);
     if (is_last) keep_wanted_rows();
-    const PackedRows attended = shared_.attended.part(num_rows_, attention.output.in_features);
-    shared_.attention.run(worker_, {heads.query, step.num_heads, step.plan, step.cache, attention.params}, {},
-                          &attended);
+    const PackedRows attended = input_of(&attention.output, 1, shared_.attended);
+    const AttentionCall call{heads.query, step.num_heads, step.plan, step.cache, attention.params};
+    const bool packs_later = rounds_across_heads(layer, step);
+    shared_.attention.run(worker_, call, as_rows(shared_.unrounded), packs_later ? nullptr : &attended);
+    if (packs_later) pack_all(worker_, as_rows(shared_.unrounded), attention.output.in_features, attended, space_);
 
     const bool has_experts = layer.router.top_k;
-    if (layer.is_parallel) prepare_input(layer.mlp_norms.before, has_experts);
+    const PackedRows normed = input_of(has_experts ? &layer.router.scores : &layer.mlp.up, 1, shared_.normed);
+    if (layer.is_parallel) prepare_input(layer.mlp_norms.before, normed, has_experts);
     add_product(attended, attention.output, kOutputSite, layer.attention_norms, layer.residual_scale);
-    if (!layer.is_parallel) prepare_input(layer.mlp_norms.before, has_experts);
+    if (!layer.is_parallel) prepare_input(layer.mlp_norms.before, normed, has_experts);
     if (has_experts) {
-      shared_.experts.run(worker_, num_threads_, layer, normed(), shared_.for_experts, space_);
+      shared_.experts.run(worker_, num_threads_, layer, normed, shared_.for_experts, space_);
       return add_result(shared_.for_experts, layer.mlp_norms, layer.residual_scale);
     }
-    const PackedRows inner = shared_.inner.part(num_rows_, layer.mlp.down.in_features);
+    const PackedRows inner = input_of(&layer.mlp.down, 1, shared_.inner);
     const LayerAdapters own = adapters();
-    own.shrink(worker_, num_threads_, normed(), width(), kGateSite, 2, space_);
-    expand_all(worker_, num_threads_, normed(), layer.mlp, inner, space_, own.any(kGateSite, 2) ? &own : nullptr);
+    own.shrink(worker_, num_threads_, normed, width(), kGateSite, 2, space_);
+    expand_all(worker_, num_threads_, normed, layer.mlp, inner, space_, own.any(kGateSite, 2) ? &own : nullptr);
     add_product(inner, layer.mlp.down, kDownSite, layer.mlp_norms, layer.residual_scale);
   }
 
-  void prepare_input(const Norm& norm, bool for_experts) {
-    const PackedRows packed = normed();
+  void prepare_input(const Norm& norm, const PackedRows& packed, bool for_experts) {
     for_each_row([&](int64_t row) {
       if (is_present(norm)) normalize(residual_[row], width(), norm, space_.panel);
       const float* values = is_present(norm) ? space_.panel : residual_[row];
@@ -150,8 +174,7 @@ class Pass {
   }
 
   // All the projections make one loop.
-  void project_heads(const SelfAttention& attention) {
-    const PackedRows input = normed();
+  void project_heads(const SelfAttention& attention, const PackedRows& input) {
     BlockGrid grids[kMaxProjections];
     int64_t num_tasks = 0;
     for (int i = 0; i < kMaxProjections; ++i) {

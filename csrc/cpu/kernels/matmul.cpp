@@ -1,6 +1,8 @@
 #include "cpu/kernels/matmul.h"
 
+#include "cpu/byte_dot.h"
 #include "cpu/kernels/entry_points.h"
+#include "cpu/kernels/quantized_matmul.h"
 #include "cpu/kernels/transposed_matmul.h"
 #include "cpu/kernels/widening_matmul.h"
 
@@ -84,7 +86,7 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
                    output.data + row * output.stride + i, output);
       }
     };
-    const T* weights = static_cast<const T*>(weights_at(linear, feature));
+    const T* weights = static_cast<const T*>(weights_at(linear, feature).weights);
     const void* next = i + panel_step < block.run_length ? weights + panel_step * linear.stride : upcoming;
     const bool stage = widen_first || input.width != width || num_features < kPanelFeatures;
     // Always in the order of memory, which the processor's own prefetcher then joins in.
@@ -108,6 +110,10 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
 
 BlockGrid::BlockGrid(const PackedRows& input, const Linear& linear, int num_threads, bool for_packing)
     : num_rows_(input.num_rows), out_features_(linear.out_features) {
+  if (linear.quantization.bits) {
+    cut_quantized(num_threads);
+    return;
+  }
   const int64_t num_tiles = max(1, ceil_div(num_rows_, kTileRows));
   const int64_t quads_at_once = is_widened(linear) ? part_columns(linear) / 4 : input.num_quads;
   const int64_t tiles_in_cache = kBlockInputBytes / (quads_at_once * sizeof(Quad) * kTileRows);
@@ -120,6 +126,15 @@ BlockGrid::BlockGrid(const PackedRows& input, const Linear& linear, int num_thre
     cut_features(num_threads, for_packing, is_widened(linear) ? kTileRows : kMaxStripedRows);
   }
   feature_blocks_ = striped_blocks_ + ceil_div(out_features_ - kPanelFeatures * stripe_features_, block_features_);
+}
+
+// A block's features are whole groups of the next product's input.
+void BlockGrid::cut_quantized(int num_threads) {
+  block_rows_ = max(1, ceil_div(num_rows_, max(1, ceil_div(num_rows_, kMaxQuantizedRows))));
+  row_blocks_ = ceil_div(num_rows_, block_rows_);
+  const bool is_plenty = row_blocks_ * out_features_ >= kBlocksPerThread[0] * num_threads * kMaxBlockFeatures;
+  block_features_ = is_plenty ? kMaxBlockFeatures : kGroupColumns;
+  feature_blocks_ = ceil_div(out_features_, block_features_);
 }
 
 void BlockGrid::cut_transposed_features(int num_threads) {
@@ -167,19 +182,25 @@ MatmulSpace MatmulSpaces::operator[](int thread) const {
   return {panels_[thread], blocks_[3 * thread], {blocks_[3 * thread + 1], blocks_[3 * thread + 2]}};
 }
 
-void multiply(const PackedRows& input, const Linear& linear, Block block, Sums sums, const void* upcoming,
+void multiply(const PackedRows& input, const Linear& linear, Block block, Sums sums, Upcoming upcoming,
               const MatmulSpace& space) {
+  if (linear.quantization.bits) {
+#ifdef HF_PAGED_HAS_BYTE_DOT
+    if (has_byte_dot(kLanes)) return multiply_quantized_with_dot(input, linear, block, sums, upcoming, space);
+#endif
+    return multiply_quantized(input, linear, block, sums, upcoming, space);
+  }
   if (linear.transposed) return multiply_transposed(input, linear, block, sums, space);
 #ifdef HF_PAGED_WIDENING_MATMUL
-  if (is_widened(linear)) return multiply_widening(input, linear, block, sums, upcoming, space);
+  if (is_widened(linear)) return multiply_widening(input, linear, block, sums, upcoming.weights, space);
 #endif
   with_type(linear.dtype,
-            [&](auto type) { multiply_as<decltype(type)>(input, linear, block, sums, upcoming, space.panel); });
+            [&](auto type) { multiply_as<decltype(type)>(input, linear, block, sums, upcoming.weights, space.panel); });
 }
 
 void multiply_into(const PackedRows& input, const Linear& linear, Block block, Rows output, bool accumulate,
                    const MatmulSpace& space) {
-  const void* upcoming = weights_at(linear, block.feature + block.run_length);
+  const Upcoming upcoming = weights_at(linear, block.feature + block.run_length);
   if (output.dtype == Dtype::float32) {
     float* target = static_cast<float*>(row_at(output, block.row, block.feature));
     return multiply(input, linear, block, {target, output.stride, block.run_stride, accumulate}, upcoming, space);
@@ -207,7 +228,7 @@ void pack_all(Worker& worker, Rows input, int64_t width, const PackedRows& packe
 void linear(Resources resources, Rows input, int64_t num_rows, const Linear& weights, Rows output) {
   const int64_t width = weights.in_features;
   resources.num_threads = threads_for(num_rows * width * weights.out_features, resources.num_threads);
-  const PackedRows packed(resources.scratch, num_rows, width, weights.dtype);
+  const PackedRows packed(resources.scratch, num_rows, width, weights.dtype, weights);
   const MatmulSpaces spaces(resources, num_rows, width);
   run_team(resources.num_threads, [&](Worker& worker) {
     pack_all(worker, input, width, packed, spaces[worker.index]);

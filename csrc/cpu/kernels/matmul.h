@@ -34,6 +34,7 @@ class BlockGrid {
  private:
   void cut_features(int num_threads, bool for_packing, int64_t max_striped_rows);
   void cut_transposed_features(int num_threads);
+  void cut_quantized(int num_threads);
 
   int64_t num_rows_, out_features_, block_rows_, block_features_, row_blocks_, feature_blocks_;
   int64_t stripe_features_ = 0, striped_blocks_ = 0;
@@ -76,12 +77,22 @@ class MatmulSpaces {
   ScratchRows<float> panels_, blocks_;
 };
 
-inline const void* weights_at(const Linear& linear, int64_t feature) {
-  return element_at(linear.weight, linear.dtype, linear.transposed ? feature : feature * linear.stride);
+// Where a thread will probably read next.
+struct Upcoming {
+  const void *weights, *scales;
+};
+
+inline Upcoming weights_at(const Linear& linear, int64_t feature) {
+  const Quantization& quantization = linear.quantization;
+  if (!quantization.bits) {
+    return {element_at(linear.weight, linear.dtype, linear.transposed ? feature : feature * linear.stride), nullptr};
+  }
+  return {static_cast<const uint8_t*>(linear.weight) + feature * linear.stride,
+          element_at(quantization.scales, quantization.scale_dtype, feature * quantization.scale_stride)};
 }
 
-// One block of `linear(input)`, bias included. `upcoming` is the weights that this thread will probably read next.
-void multiply(const PackedRows& input, const Linear&, Block, Sums, const void* upcoming, const MatmulSpace&);
+// One block of `linear(input)`, bias included.
+void multiply(const PackedRows& input, const Linear&, Block, Sums, Upcoming, const MatmulSpace&);
 
 // The same, into its place in a whole output. Only one of float32 can `accumulate`.
 void multiply_into(const PackedRows& input, const Linear&, Block, Rows output, bool accumulate, const MatmulSpace&);

@@ -10,7 +10,7 @@ void expand(const PackedRows& input, const Mlp& mlp, Block block, const PackedRo
   const Sums gate_sums = space.sums_for(block, 0), up_sums = space.sums_for(block, 1);
   const bool gated = mlp.gate.weight;
   const Activation activation = mlp.activation;
-  const void* upcoming = weights_at(gated ? mlp.gate : mlp.up, block.feature + block.run_length);
+  const Upcoming upcoming = weights_at(gated ? mlp.gate : mlp.up, block.feature + block.run_length);
   if (adapters) adapters->prefetch_block(kGateSite, block);
   if (gated) multiply(input, mlp.gate, block, gate_sums, weights_at(mlp.up, block.feature), space);
   if (adapters) adapters->prefetch_block(kUpSite, block);
@@ -41,8 +41,8 @@ void expand_all(Worker& worker, int num_threads, const PackedRows& input, const 
 void mlp(Resources resources, Rows input, int64_t num_rows, const Mlp& weights, Rows output) {
   const int64_t width = weights.up.in_features, inner_width = weights.up.out_features;
   const int num_threads = resources.num_threads = threads_for(num_rows * width * inner_width, resources.num_threads);
-  const PackedRows packed(resources.scratch, num_rows, width, weights.up.dtype);
-  const PackedRows inner(resources.scratch, num_rows, inner_width, weights.up.dtype);
+  const PackedRows packed(resources.scratch, num_rows, width, weights.up.dtype, weights.up);
+  const PackedRows inner(resources.scratch, num_rows, inner_width, weights.up.dtype, weights.down);
   const MatmulSpaces spaces(resources, num_rows, max(width, inner_width));
   run_team(num_threads, [&](Worker& worker) {
     const MatmulSpace space = spaces[worker.index];

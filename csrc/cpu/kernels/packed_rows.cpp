@@ -2,17 +2,26 @@
 
 namespace hf_paged::HF_PAGED_ISA {
 
-PackedRows::PackedRows(Scratch& scratch, int64_t num_rows, int64_t num_columns, Dtype weight_dtype)
-    : num_rows(num_rows), paired_(weight_dtype == Dtype::bfloat16 && Product<BFloat16>::kPaired) {
+PackedRows::PackedRows(Scratch& scratch, int64_t num_rows, int64_t num_columns, Dtype weight_dtype, Forms forms)
+    : num_rows(num_rows), paired_(weight_dtype == Dtype::bfloat16 && Product<BFloat16>::kPaired), forms_(forms) {
   set_width(num_columns);
-  data_ = static_cast<Quad*>(scratch.take(round_up(num_rows, kQuads) * num_quads * sizeof(Quad)));
+  data_ = static_cast<Quad*>(scratch.take(forms.floats ? round_up(num_rows, kQuads) * num_quads * sizeof(Quad) : 0));
+  rounded_ = static_cast<RoundedGroup*>(
+      scratch.take(forms.bits ? num_rows * (width / kGroupColumns) * sizeof(RoundedGroup) : 0));
+}
+
+PackedRows PackedRows::only(Forms forms) const {
+  PackedRows fewer = *this;
+  fewer.forms_ = forms;
+  return fewer;
 }
 
 PackedRows PackedRows::part(int64_t num_rows, int64_t num_columns, int64_t first_row) const {
   PackedRows smaller = *this;
   smaller.num_rows = num_rows;
   smaller.set_width(num_columns);
-  smaller.data_ += first_row * smaller.num_quads;
+  if (forms_.floats) smaller.data_ += first_row * smaller.num_quads;
+  if (forms_.bits) smaller.rounded_ += first_row * (smaller.width / kGroupColumns);
   return smaller;
 }
 
@@ -45,6 +54,10 @@ void PackedRows::put_as(int64_t row, int64_t column, const float* values, int64_
 }
 
 void PackedRows::put(int64_t row, int64_t column, const float* values, int64_t count) const {
+  for (int64_t i = 0; forms_.bits && i < count; i += kGroupColumns) {
+    round_group(values + i, forms_.bits, rounded_[(column + i) / kGroupColumns * num_rows + row]);
+  }
+  if (!forms_.floats) return;
   if (paired_) return put_as<Product<BFloat16>::Operand>(row, column, values, count);
   put_as<float>(row, column, values, count);
 }

@@ -155,7 +155,7 @@ void multiply_as(const PackedRows& input, const Linear& linear, const Block& blo
   for (int64_t column = 0; column < linear.in_features; column += chunk) {
     const int64_t num_columns = min(chunk, linear.in_features - column);
     const int64_t num_quads = round_up(num_columns, kStepColumns) / kQuadColumns;
-    const T* weights = static_cast<const T*>(weights_at(linear, block.feature)) + column * linear.stride;
+    const T* weights = static_cast<const T*>(weights_at(linear, block.feature).weights) + column * linear.stride;
     const auto run = [&](int64_t pass, int64_t strip, int64_t count, auto source) {
       const int64_t row = pass * kMaxHeight, place = row % kTileRows, tile = block.row + row - place;
       const int64_t quad_stride = input.tile_vectors(tile) * kQuads;

@@ -10,6 +10,13 @@
 //   load, store            kLanes elements of any dtype, from and to float32
 //   repeat_quad(source, i) the i-th four of eight elements as float32, in every quad of lanes
 //   dot_pairs(a, b, sum)   with HF_PAGED_BF16_DOT: mul_add on lanes that each hold two bfloat16
+//   load(bytes)            kLanes of int8 as float32
+//   store_low_bytes        the low byte of each lane
+//   load_columns           16 bytes of each of kLanes rows, transposed: vector i has every row's i-th four bytes
+//   multiply_pairs(u, s)   unsigned times signed bytes, with each two neighbours added in 16 bits
+//   add_halves(halves)     the sum of each lane's two halves
+//   dot_bytes(u, s, sum)   with HF_PAGED_BYTE_DOT: adds each lane's four products. On Arm `u` is signed too.
+//   in_register(value)     the same value, which keeps the compiler from reordering an integer sum
 #pragma once
 
 #if HF_PAGED_LANES == 16
@@ -106,6 +113,19 @@ HF_PAGED_INLINE float sum_of(Floats values) {
 
 HF_PAGED_INLINE float max_of(Floats values) {
   return reduce(values, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+HF_PAGED_INLINE Floats magnitude(Floats values) { return Floats(Words(values) & 0x7fffffff); }
+
+// The least range that 8 bits are scaled to: 127 over a smaller one could overflow.
+constexpr float kSmallestRange = 1e-30f;
+
+// Stores the nearest integers, which must fit in int8, and returns them.
+HF_PAGED_INLINE Floats round_to_bytes(Floats values, int8_t* target) {
+  constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the integer in the low bits.
+  const Floats shifted = values + kRounder;
+  store_low_bytes(target, Words(shifted));
+  return shifted - kRounder;
 }
 
 // e^x for x <= 0, as 2^n e^r with |r| <= ln(2) / 2. Exactly 1 at 0, 0 below the normal floats, and NaN for NaN.

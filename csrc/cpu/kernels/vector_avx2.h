@@ -57,6 +57,46 @@ HF_PAGED_INLINE Floats repeat_quad(const Float16* source, int quad) {
   return _mm256_cvtph_ps(_mm_set1_epi64x(read<int64_t>(source + 4 * quad)));
 }
 
+HF_PAGED_INLINE Floats load(const int8_t* source) {
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(source))));
+}
+HF_PAGED_INLINE void store_low_bytes(int8_t* target, Words lanes) {
+  const __m256i bytes = __m256i(lanes & 0xff);
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1));
+  write<int64_t>(target, _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+}
+
+HF_PAGED_INLINE void load_columns(const uint8_t* first, int64_t stride, Words (&columns)[4]) {
+  Floats rows[4];
+  HF_PAGED_UNROLL for (Floats& two : rows) {
+    asm("" : "+r"(first));  // Or the compiler keeps all the rows' addresses, on the stack.
+    two = _mm256_insertf128_ps(_mm256_castps128_ps256(read<__m128>(first)), read<__m128>(first + 4 * stride), 1);
+    first += stride;
+  }
+  const Floats early[] = {_mm256_shuffle_ps(rows[0], rows[1], 0x44), _mm256_shuffle_ps(rows[2], rows[3], 0x44)};
+  const Floats late[] = {_mm256_shuffle_ps(rows[0], rows[1], 0xee), _mm256_shuffle_ps(rows[2], rows[3], 0xee)};
+  columns[0] = Words(_mm256_shuffle_ps(early[0], early[1], 0x88));
+  columns[1] = Words(_mm256_shuffle_ps(early[0], early[1], 0xdd));
+  columns[2] = Words(_mm256_shuffle_ps(late[0], late[1], 0x88));
+  columns[3] = Words(_mm256_shuffle_ps(late[0], late[1], 0xdd));
+}
+
+HF_PAGED_INLINE Halves multiply_pairs(Words u, Words s) { return Halves(_mm256_maddubs_epi16(__m256i(u), __m256i(s))); }
+HF_PAGED_INLINE Ints add_halves(Halves halves) {
+  return Ints(_mm256_madd_epi16(__m256i(halves), __m256i(Halves{} + 1)));
+}
+#ifdef HF_PAGED_BYTE_DOT
+HF_PAGED_INLINE Ints dot_bytes(Words u, Words s, Ints sum) {
+  return Ints(_mm256_dpbusd_avx_epi32(__m256i(sum), __m256i(u), __m256i(s)));
+}
+#endif
+
+template <class Vector>
+HF_PAGED_INLINE Vector in_register(Vector value) {
+  asm("" : "+x"(value));
+  return value;
+}
+
 #define HF_PAGED_WIDEN_ROW_PAIRS
 
 HF_PAGED_INLINE Floats swap_halves(Floats values) { return _mm256_permute2f128_ps(values, values, 1); }

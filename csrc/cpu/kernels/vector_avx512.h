@@ -54,6 +54,54 @@ HF_PAGED_INLINE Floats repeat_quad(const Float16* source, int quad) {
   return _mm512_cvtph_ps(_mm256_set1_epi64x(read<int64_t>(source + 4 * quad)));
 }
 
+HF_PAGED_INLINE Floats load(const int8_t* source) {
+  return __builtin_convertvector(Ints(_mm512_cvtepi8_epi32(read<__m128i>(source))), Floats);
+}
+HF_PAGED_INLINE void store_low_bytes(int8_t* target, Words lanes) {
+  write(target, _mm512_cvtepi32_epi8(__m512i(lanes)));
+}
+
+// 16 bytes of each of four rows.
+HF_PAGED_INLINE __m512i load_four_rows(const uint8_t* first, int64_t stride) {
+  __m512i rows = _mm512_castsi128_si512(read<__m128i>(first));
+  rows = _mm512_inserti32x4(rows, read<__m128i>(first + stride), 1);
+  rows = _mm512_inserti32x4(rows, read<__m128i>(first + 2 * stride), 2);
+  return _mm512_inserti32x4(rows, read<__m128i>(first + 3 * stride), 3);
+}
+
+HF_PAGED_INLINE void load_columns(const uint8_t* first, int64_t stride, Words (&columns)[4]) {
+  Floats rows[4];
+  HF_PAGED_UNROLL for (Floats& some : rows) {
+    asm("" : "+r"(first));  // Or the compiler keeps all the rows' addresses, on the stack.
+    some = Floats(load_four_rows(first, 4 * stride));
+    first += stride;
+  }
+  const Floats early[] = {_mm512_shuffle_ps(rows[0], rows[1], 0x44), _mm512_shuffle_ps(rows[2], rows[3], 0x44)};
+  const Floats late[] = {_mm512_shuffle_ps(rows[0], rows[1], 0xee), _mm512_shuffle_ps(rows[2], rows[3], 0xee)};
+  columns[0] = Words(_mm512_shuffle_ps(early[0], early[1], 0x88));
+  columns[1] = Words(_mm512_shuffle_ps(early[0], early[1], 0xdd));
+  columns[2] = Words(_mm512_shuffle_ps(late[0], late[1], 0x88));
+  columns[3] = Words(_mm512_shuffle_ps(late[0], late[1], 0xdd));
+}
+
+HF_PAGED_INLINE Halves multiply_pairs(Words u, Words s) { return Halves(_mm512_maddubs_epi16(__m512i(u), __m512i(s))); }
+HF_PAGED_INLINE Ints add_halves(Halves halves) {
+  return Ints(_mm512_madd_epi16(__m512i(halves), __m512i(Halves{} + 1)));
+}
+#ifdef HF_PAGED_BYTE_DOT
+HF_PAGED_INLINE Ints dot_bytes(Words u, Words s, Ints sum) {
+  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(u), __m512i(s)));
+}
+#endif
+
+template <class Vector>
+HF_PAGED_INLINE Vector in_register(Vector value) {
+#ifdef __AVX512F__  // An emulated build has no such registers.
+  asm("" : "+v"(value));
+#endif
+  return value;
+}
+
 // The rest serves widening_matmul.h.
 
 struct QuadPairs {
@@ -62,10 +110,7 @@ struct QuadPairs {
 
 // Eight elements of four rows: the first quad of each, and then the second.
 HF_PAGED_INLINE QuadPairs widen_rows(const BFloat16* first, int64_t stride) {
-  __m512i rows = _mm512_castsi128_si512(read<__m128i>(first));
-  rows = _mm512_inserti32x4(rows, read<__m128i>(first + stride), 1);
-  rows = _mm512_inserti32x4(rows, read<__m128i>(first + 2 * stride), 2);
-  rows = _mm512_inserti32x4(rows, read<__m128i>(first + 3 * stride), 3);
+  const __m512i rows = load_four_rows(reinterpret_cast<const uint8_t*>(first), stride * sizeof(BFloat16));
   return {Floats(_mm512_unpacklo_epi16(__m512i{}, rows)), Floats(_mm512_unpackhi_epi16(__m512i{}, rows))};
 }
 

@@ -66,4 +66,36 @@ HF_PAGED_INLINE Floats repeat_quad(const T* source, int quad) {
   return load(source + 4 * quad);
 }
 
+HF_PAGED_INLINE Floats load(const int8_t* source) {
+  return __builtin_convertvector(Ints{source[0], source[1], source[2], source[3]}, Floats);
+}
+HF_PAGED_INLINE void store_low_bytes(int8_t* target, Words lanes) {
+  HF_PAGED_UNROLL for (int i = 0; i < kLanes; ++i) target[i] = int8_t(lanes[i]);
+}
+
+HF_PAGED_INLINE void load_columns(const uint8_t* first, int64_t stride, Words (&columns)[4]) {
+  const auto row = [&](int index) { return read<Words>(first + index * stride); };
+  const Words a = row(0), b = row(1), c = row(2), d = row(3);
+  const Words early[] = {{a[0], b[0], a[1], b[1]}, {c[0], d[0], c[1], d[1]}};
+  const Words late[] = {{a[2], b[2], a[3], b[3]}, {c[2], d[2], c[3], d[3]}};
+  columns[0] = Words{early[0][0], early[0][1], early[1][0], early[1][1]};
+  columns[1] = Words{early[0][2], early[0][3], early[1][2], early[1][3]};
+  columns[2] = Words{late[0][0], late[0][1], late[1][0], late[1][1]};
+  columns[3] = Words{late[0][2], late[0][3], late[1][2], late[1][3]};
+}
+
+HF_PAGED_INLINE Halves multiply_pairs(Words u, Words s) {
+  const Halves firsts = Halves(s << 8) >> 8, seconds = Halves(s) >> 8;
+  return Halves(u & 0x00ff00ff) * firsts + Halves(u >> 8 & 0x00ff00ff) * seconds;
+}
+HF_PAGED_INLINE Ints add_halves(Halves halves) { return (Ints(Words(halves) << 16) >> 16) + (Ints(halves) >> 16); }
+#ifdef HF_PAGED_BYTE_DOT
+HF_PAGED_INLINE Ints dot_bytes(Words u, Words s, Ints sum) { return vdotq_s32(sum, int8x16_t(u), int8x16_t(s)); }
+#endif
+
+template <class Vector>
+HF_PAGED_INLINE Vector in_register(Vector value) {
+  return value;
+}
+
 }  // namespace hf_paged::HF_PAGED_ISA

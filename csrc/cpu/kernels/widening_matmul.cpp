@@ -127,7 +127,7 @@ void multiply_widening(const PackedRows& input, const Linear& linear, const Bloc
   const int64_t stride = spacing * linear.stride;
   const bool has_gaps = stride != width || part_width < width;
   const uintptr_t gap = has_gaps ? stride * sizeof(BFloat16) : ceil_div(kCacheLineBytes, num_tiles);
-  const BFloat16* first = static_cast<const BFloat16*>(weights_at(linear, block.feature));
+  const BFloat16* first = static_cast<const BFloat16*>(weights_at(linear, block.feature).weights);
 
   for (int64_t column = 0; column < width; column += part_width, output.accumulate = true) {
     const void* after_part = column + part_width < width ? first + column + part_width : upcoming;

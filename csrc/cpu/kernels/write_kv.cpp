@@ -7,6 +7,31 @@
 namespace hf_paged::HF_PAGED_ISA {
 namespace {
 
+// Returns the scale, as `KVBlocks` defines it. `rounded` has room for whole vectors.
+BFloat16 round_head(const float* head, int count, int8_t* rounded) {
+  Floats largest = splat(kSmallestRange), poison = {};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats values = load_some(head + i, count - i);
+    largest = max(magnitude(values), largest);
+    poison += values * 0;  // Bytes cannot hold a NaN, so the scale carries it.
+  }
+  const float exact = max_of(largest) / 127;
+  const uint32_t bits = sum_of(poison) == 0 ? (read<uint32_t>(&exact) + 0xffff) & 0xffff0000 : 0x7fc00000;
+  const float scale = read<float>(&bits);
+  for (int i = 0; i < count; i += kLanes) round_to_bytes(load_some(head + i, count - i) / scale, rounded + i);
+  return BFloat16(bits >> 16);
+}
+
+void store_in_page(const float* key, const float* value, const Pages<int8_t> pages, int64_t slot) {
+  int8_t* const page = pages.keys_of_slot(slot);
+  const int token = slot & (pages.page_tokens - 1);
+  int8_t rounded[kMaxHeadDim];
+  pages.key_scales(page)[token] = round_head(key, pages.key_dim, rounded);
+  HF_PAGED_UNROLL for (int i = 0; i < pages.key_dim; ++i) page[i * pages.page_tokens + token] = rounded[i];
+  pages.value_scales(page)[token] = round_head(value, pages.value_dim, rounded);
+  __builtin_memcpy(page + pages.values_offset + pages.value_index(token), rounded, pages.value_dim);
+}
+
 template <class T>
 void store_in_page(const float* key, const float* value, const Pages<T> pages, int64_t slot) {
   T* const page = pages.keys_of_slot(slot);
@@ -42,7 +67,7 @@ void rotate(float* head, Rope rope, int64_t token) {
 
 void store_in_slot(const float* key, const float* value, const Cache& cache, int kv_head, int64_t slot) {
   if (slot < 0) return;
-  with_type(cache.dtype, [&](auto type) { store_in_page(key, value, Pages<decltype(type)>(cache, kv_head), slot); });
+  with_stored_type(cache, [&](auto type) { store_in_page(key, value, Pages<decltype(type)>(cache, kv_head), slot); });
 }
 
 void write_kv(Resources resources, Heads query, Heads key, Heads value, Heads rotated_query, int64_t num_tokens,

@@ -24,7 +24,9 @@ def can_read(term: LowRank, site: Linear) -> bool:
     (out_features, in_features), like = site.weight.shape, term.a.weight
     rank = like.shape[0]
     return (
-        weights.is_native(like)
+        isinstance(like, Tensor)
+        and isinstance(term.b.weight, Tensor)
+        and weights.is_native(like)
         and term.a.bias is None
         and checks.is_plain_weight(like, like, (rank, in_features))
         and checks.is_plain_weight(term.b.weight, like, (out_features, rank))
@@ -33,6 +35,7 @@ def can_read(term: LowRank, site: Linear) -> bool:
 
 
 def struct(term: LowRank) -> structs.Struct:
-    a: Tensor = term.a.weight
-    addresses = a.data_ptr(), term.b.weight.data_ptr(), structs.address(term.b.bias)
+    a, b = term.a.weight, term.b.weight
+    assert isinstance(a, Tensor) and isinstance(b, Tensor)
+    addresses = a.data_ptr(), b.data_ptr(), structs.address(term.b.bias)
     return *addresses, structs.DTYPE_CODES[a.dtype], a.shape[0], term.scale

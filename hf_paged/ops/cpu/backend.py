@@ -80,14 +80,13 @@ class CpuOps(Ops):
         self, query: Tensor, key: Tensor, value: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch,
         rope: Rope | None,
     ) -> Tensor:  # fmt: skip
-        cache = blocks.layers[layer]
         layout = step.checked_cache(blocks, layer)
         indices = step.checked_batch(self._native, batch, layout.block_size)
-        query = step.checked_query(query, cache, layout, batch)
+        query = step.checked_query(query, blocks, layer, layout, batch)
         num_tokens, num_heads, key_dim = query.shape
-        key = step.checked_heads("key", key, cache.dtype, (num_tokens, layout.num_kv_heads, key_dim))
-        value = step.checked_heads("value", value, cache.dtype, (num_tokens, layout.num_kv_heads, layout.value_dim))
-        rope = step.checked_rope(rope, cache, key_dim, batch) if rope and rope.cos.shape[-1] else None
+        key = step.checked_heads("key", key, query.dtype, (num_tokens, layout.num_kv_heads, key_dim))
+        value = step.checked_heads("value", value, query.dtype, (num_tokens, layout.num_kv_heads, layout.value_dim))
+        rope = step.checked_rope(rope, blocks.layers[layer], key_dim, batch) if rope and rope.cos.shape[-1] else None
         rotated = query.new_empty(num_tokens, num_heads, key_dim) if rope else query
         self._build.write_kv(
             structs.heads(query), structs.heads(key), structs.heads(value), structs.heads(rotated), num_heads, indices,
@@ -99,8 +98,8 @@ class CpuOps(Ops):
         cache, slots = blocks.layers[layer], slots.contiguous()
         layout = step.checked_cache(blocks, layer)
         checks.check_tensor("slots", slots, structs.CPU, torch.int64, (None,))
-        key = cache.new_empty(len(slots), layout.num_kv_heads, layout.key_dim)
-        value = cache.new_empty(len(slots), layout.num_kv_heads, layout.value_dim)
+        key = cache.new_empty(len(slots), layout.num_kv_heads, layout.key_dim, dtype=blocks.dtype_of(layer))
+        value = key.new_empty(len(slots), layout.num_kv_heads, layout.value_dim)
         self._build.read_kv(
             layout, structs.indices(slots), structs.heads(key), structs.heads(value), torch.get_num_threads()
         )
@@ -109,10 +108,9 @@ class CpuOps(Ops):
     def attention(
         self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
     ) -> Tensor:
-        cache = blocks.layers[layer]
         layout = step.checked_cache(blocks, layer)
         indices = step.checked_batch(self._native, batch, layout.block_size)
-        query = step.checked_query(query, cache, layout, batch)
+        query = step.checked_query(query, blocks, layer, layout, batch)
         num_tokens, num_heads, _ = query.shape
         checks.check_params(params, num_heads, structs.CPU)
         output = query.new_empty(num_tokens, num_heads, layout.value_dim)
@@ -154,13 +152,13 @@ class CpuOps(Ops):
         return output.view(hidden.shape)
 
     def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
-        if not _can_multiply(hidden, linear) or self._torch_multiplies_faster(hidden):
+        if not _can_multiply(hidden, linear) or self._torch_multiplies_faster(hidden, linear):
             return super().linear(hidden, linear)
         return self._multiply(hidden, linear, hidden.new_empty((*hidden.shape[:-1], linear.weight.shape[0])))
 
     def grouped_linear(self, hidden: Tensor, group_starts: Tensor, experts: Linear) -> Tensor:
         can_multiply = hidden.dim() == 2 and _can_multiply(hidden, experts, num_dims=3)
-        if not can_multiply or len(hidden) > len(experts.weight) * self._max_native_rows(hidden.dtype):
+        if not can_multiply or len(hidden) > len(experts.weight) * self._max_native_rows(experts):
             return super().grouped_linear(hidden, group_starts, experts)
         num_experts, out_features, in_features = experts.weight.shape
         rows, group_starts = checks.as_rows(hidden, in_features), group_starts.contiguous()
@@ -173,7 +171,7 @@ class CpuOps(Ops):
         return output
 
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
-        if not _can_multiply(hidden, head) or self._torch_multiplies_faster(hidden):
+        if not _can_multiply(hidden, head) or self._torch_multiplies_faster(hidden, head):
             return super().logits(hidden, head)
         # The heap would hand over fresh small pages, whose faults can cost as much as the product.
         output = empty_in_huge_pages((*hidden.shape[:-1], head.weight.shape[0]), torch.float32)
@@ -217,23 +215,23 @@ class CpuOps(Ops):
         return output
 
     def bind_linear(self, linear: Linear) -> Callable[[Tensor], Tensor]:
-        unbound, like = super().bind_linear(linear), linear.weight
+        unbound, like = super().bind_linear(linear), weights.like_of(linear.weight)
         if not (weights.is_native(like) and weights.can_read_linear(linear, like)):
             return unbound
-        kernel, (out_features, in_features) = self._build.bind_linear(structs.linear(linear)), like.shape
-        return bind(kernel, linear, like.dtype, in_features, out_features, self._max_native_rows(like.dtype), unbound)
+        kernel, (out_features, in_features) = self._build.bind_linear(structs.linear(linear)), linear.weight.shape
+        return bind(kernel, linear, like.dtype, in_features, out_features, self._max_native_rows(linear), unbound)
 
     def bind_logits(self, head: Linear) -> Callable[[Tensor], Tensor]:
-        unbound, like = super().bind_logits(head), head.weight
+        unbound, like = super().bind_logits(head), weights.like_of(head.weight)
         if not (weights.is_native(like) and weights.can_read_linear(head, like)):
             return unbound
-        multiply, described, (vocab_size, width) = self._build.linear, structs.linear(head), like.shape
+        multiply, described, (vocab_size, width) = self._build.linear, structs.linear(head), head.weight.shape
         code, float32 = structs.DTYPE_CODES[like.dtype], structs.DTYPE_CODES[torch.float32]
 
         def kernel(hidden: int, num_rows: int, logits: int, num_threads: int) -> None:
             multiply((hidden, code, width), num_rows, described, (logits, float32, vocab_size), num_threads)
 
-        max_rows = self._max_native_rows(like.dtype)
+        max_rows = self._max_native_rows(head)
         return bind(kernel, head, like.dtype, width, vocab_size, max_rows, unbound, RecycledFloats().empty)
 
     def bind_norm(self, norm: Norm) -> Callable[[Tensor], Tensor]:
@@ -244,25 +242,26 @@ class CpuOps(Ops):
         return bind(kernel, norm, like.dtype, len(like), len(like), math.inf, unbound)
 
     def bind_mlp(self, mlp: MLP) -> Callable[[Tensor], Tensor]:
-        unbound, like = super().bind_mlp(mlp), mlp.up.weight
+        unbound, like = super().bind_mlp(mlp), weights.like_of(mlp.up.weight)
         if not (weights.is_native(like) and weights.can_read_mlp(mlp, like)):
             return unbound
-        kernel, max_rows = self._build.bind_mlp(structs.mlp(mlp)), self._max_native_rows(like.dtype)
-        return bind(kernel, mlp, like.dtype, like.shape[1], len(mlp.down.weight), max_rows, unbound)
+        kernel, max_rows = self._build.bind_mlp(structs.mlp(mlp)), self._max_native_rows(mlp.up)
+        return bind(kernel, mlp, like.dtype, mlp.up.weight.shape[1], len(mlp.down.weight), max_rows, unbound)
 
     def layer_stack(self, layers: Sequence[Layer]) -> LayerStack:
         op_by_op = super().layer_stack(layers)
         if not can_stack(layers):
             return op_by_op
-        max_rows = self._max_native_rows(layers[0].attention.output.weight.dtype)
+        max_rows = self._max_native_rows(layers[0].attention.output)
         return CpuLayerStack(self._native, self._build, layers, max_rows, op_by_op)
 
-    def _max_native_rows(self, dtype: torch.dtype) -> float:
+    def _max_native_rows(self, linear: Linear) -> float:
         """Torch multiplies more rows than this faster."""
-        return _MIN_ROWS_FOR_AMX - 1 if self._use_amx and dtype == torch.bfloat16 else math.inf
+        suits_amx = isinstance(linear.weight, Tensor) and linear.weight.dtype == torch.bfloat16
+        return _MIN_ROWS_FOR_AMX - 1 if self._use_amx and suits_amx else math.inf
 
-    def _torch_multiplies_faster(self, hidden: Tensor) -> bool:
-        return hidden.shape[:-1].numel() > self._max_native_rows(hidden.dtype)
+    def _torch_multiplies_faster(self, hidden: Tensor, linear: Linear) -> bool:
+        return hidden.shape[:-1].numel() > self._max_native_rows(linear)
 
     def _norm(self, hidden: Tensor, residual: structs.Struct, total: structs.Struct, norm: Norm) -> Tensor:
         rows = checks.as_rows(hidden, hidden.shape[-1])

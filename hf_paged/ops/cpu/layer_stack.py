@@ -19,8 +19,9 @@ def can_stack(layers: Sequence[Layer]) -> bool:
     """Whether the layers are all of one width and dtype, and lie in ordinary CPU memory."""
     if not layers:
         return False
-    like = layers[0].attention.output.weight
-    return weights.is_native(like) and all(weights.can_read_layer(layer, like, len(like)) for layer in layers)
+    first = layers[0].attention.output.weight
+    like = weights.like_of(first)
+    return weights.is_native(like) and all(weights.can_read_layer(layer, like, len(first)) for layer in layers)
 
 
 class CpuLayerStack:
@@ -34,10 +35,10 @@ class CpuLayerStack:
         self, native: ModuleType, build: Any, layers: Sequence[Layer], max_rows: float, op_by_op: LayerStack
     ) -> None:
         self._native, self._max_rows, self._op_by_op = native, max_rows, op_by_op
-        like = layers[0].attention.output.weight
-        self._like, self._width = like.new_empty(0), len(like)
+        first = layers[0].attention.output.weight
+        self._like, self._width = weights.like_of(first).new_empty(0), len(first)
         self._layers: tuple[Layer, ...] = weights.aliased(tuple(layers))
-        self._stack = native.LayerStack(build, [structs.layer(layer, like.dtype) for layer in layers])
+        self._stack = native.LayerStack(build, [structs.layer(layer, first.dtype) for layer in layers])
         self._cache_layers = [layer.attention.cache_layer for layer in layers]
         self._last_fit: tuple[list[step.CacheLayer], bool] = [], False
         self._sites = [site for layer in self._layers for site in lora.sites(layer)]

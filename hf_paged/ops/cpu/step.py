@@ -27,6 +27,7 @@ class CacheLayer(NamedTuple):
     block_size: int
     key_dim: int
     value_dim: int
+    is_int8: bool
 
 
 class _Plan(NamedTuple):
@@ -42,11 +43,11 @@ def unsupported(dtype: torch.dtype, key_dim: int, value_dim: int, block_size: in
 
 def checked_cache(blocks: KVBlocks, layer: int) -> CacheLayer:
     if (layout := blocks.checked.get(layer)) is None:
-        cache, key_dim = blocks.layers[layer], blocks.key_dims[layer]
-        checks.check_cache(cache, key_dim, "cpu", _MAX_HEAD_DIM)
-        num_blocks, num_kv_heads, block_size, width = cache.shape
-        code = structs.DTYPE_CODES[cache.dtype]
-        layout = CacheLayer(cache.data_ptr(), code, num_blocks, num_kv_heads, block_size, key_dim, width - key_dim)
+        checks.check_layer(blocks, layer, "cpu", _MAX_HEAD_DIM)
+        cache, code = blocks.layers[layer], structs.DTYPE_CODES[blocks.dtype_of(layer)]
+        num_blocks, num_kv_heads, block_size, _ = cache.shape
+        dims, is_int8 = (blocks.key_dims[layer], blocks.value_dim(layer)), cache.dtype == torch.int8
+        layout = CacheLayer(cache.data_ptr(), code, num_blocks, num_kv_heads, block_size, *dims, is_int8)
         blocks.checked[layer] = layout
     return layout
 
@@ -73,11 +74,11 @@ def checked_heads(name: str, heads: Tensor, dtype: torch.dtype, shape: tuple[int
     return heads if heads.stride()[2] == 1 else heads.contiguous()
 
 
-def checked_query(query: Tensor, cache: Tensor, layout: CacheLayer, batch: AttentionBatch) -> Tensor:
+def checked_query(query: Tensor, blocks: KVBlocks, layer: int, layout: CacheLayer, batch: AttentionBatch) -> Tensor:
     num_heads = query.shape[1] if query.ndim == 3 else 0
     if not num_heads or num_heads % layout.num_kv_heads:
-        checks.check_query(query, cache, layout.key_dim, batch)
-    return checked_heads("query", query, cache.dtype, (batch.plan.shape[0], num_heads, layout.key_dim))
+        checks.check_layer_query(query, blocks, layer, batch)
+    return checked_heads("query", query, blocks.dtype_of(layer), (batch.plan.shape[0], num_heads, layout.key_dim))
 
 
 def checked_rope(rope: Rope, cache: Tensor, key_dim: int, batch: AttentionBatch) -> Rope:

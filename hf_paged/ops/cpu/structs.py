@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.ops.operands import MLP, AttentionParams, Experts, Layer, Linear, Norm, Rope
+from hf_paged.ops.quantized import QuantizedWeight, Weight
 
 Struct = tuple[Any, ...]
 
@@ -18,7 +19,8 @@ DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ACTIVATION_CODES = {"silu": 0, "relu": 1, "gelu": 2, "gelu_tanh": 3}
 MAX_PROJECTIONS = 3
 
-_NO_LINEAR = (0, 0, 0, 0, 0, False, 0, 0, 0)
+_NOT_QUANTIZED = (0, False, 0, 0, 0, 0, 0, 0)
+_NO_LINEAR = (0, 0, 0, 0, 0, False, 0, 0, 0, _NOT_QUANTIZED)
 _NO_NORM = (0, 0, 0, 0.0, 0, 0.0)
 _RMS_NORM, _LAYER_NORM = 1, 2
 
@@ -40,18 +42,32 @@ def heads(tensor: Tensor) -> Struct:
     return tensor.data_ptr(), DTYPE_CODES[tensor.dtype], token_stride, head_stride
 
 
-def is_transposed(weight: Tensor) -> bool:
-    return weight.stride(-1) != 1
+def is_transposed(weight: Weight) -> bool:
+    return isinstance(weight, Tensor) and weight.stride(-1) != 1
+
+
+def bits(weight: Weight) -> int:
+    return weight.bits if isinstance(weight, QuantizedWeight) else 0
+
+
+def _quantization(weight: QuantizedWeight) -> Struct:
+    scales = weight.scales
+    layout = scales.shape[-1], scales.stride(-2), scales.stride(0)
+    is_signed = weight.codes.dtype == torch.int8
+    return weight.bits, is_signed, scales.data_ptr(), address(weight.zeros), DTYPE_CODES[scales.dtype], *layout
 
 
 def linear(module: Linear | None) -> Struct:
     if module is None:
         return _NO_LINEAR
     weight, bias, _ = module
-    strides, transposed = weight.stride(), is_transposed(weight)
+    stored, quantization = (
+        (weight, _NOT_QUANTIZED) if isinstance(weight, Tensor) else (weight.codes, _quantization(weight))
+    )
+    strides, transposed = stored.stride(), is_transposed(weight)
     expert_strides = (strides[0], 0 if bias is None else bias.stride(0)) if len(strides) == 3 else (0, 0)
     layout = *weight.shape[-2:], transposed, strides[-1 if transposed else -2], *expert_strides
-    return weight.data_ptr(), address(bias), DTYPE_CODES[weight.dtype], *layout
+    return stored.data_ptr(), address(bias), DTYPE_CODES[weight.dtype], *layout, quantization
 
 
 def norm(module: Norm | None, dtype: torch.dtype) -> Struct:

@@ -8,18 +8,28 @@ from typing import Any
 from torch import Tensor
 
 from hf_paged.ops import checks
-from hf_paged.ops.cpu.structs import MAX_PROJECTIONS, is_transposed
+from hf_paged.ops.cpu.structs import MAX_PROJECTIONS, bits, is_transposed
 from hf_paged.ops.operands import DTYPES, MLP, Experts, Layer, Linear, SelfAttention
-from hf_paged.ops.quantized import QuantizedWeight
+from hf_paged.ops.quantized import QuantizedWeight, Weight
+
+
+def like_of(weight: Weight) -> Tensor:
+    return weight if isinstance(weight, Tensor) else weight.codes.new_empty(0, dtype=weight.dtype)
 
 
 def is_native(like: Tensor) -> bool:
-    return isinstance(like, Tensor) and like.is_cpu and like.dtype in DTYPES
+    return like.is_cpu and like.dtype in DTYPES
 
 
 def can_read_linear(linear: Linear, like: Tensor, num_dims: int = 2) -> bool:
-    shape = linear.weight.shape
-    return len(shape) == num_dims and 0 not in shape and checks.is_plain_linear(linear, like, *shape)
+    weight, shape = linear.weight, linear.weight.shape
+    if len(shape) != num_dims or 0 in shape:
+        return False
+    if isinstance(weight, Tensor):
+        return checks.is_plain_linear(linear, like, *shape)
+    return checks.is_plain_quantized(linear, like, *shape) and (
+        weight.zeros is None or weight.zeros.stride()[:-1] == weight.scales.stride()[:-1]
+    )
 
 
 def can_read_mlp(mlp: MLP, like: Tensor, num_dims: int = 2) -> bool:
@@ -28,9 +38,14 @@ def can_read_mlp(mlp: MLP, like: Tensor, num_dims: int = 2) -> bool:
         return False
     if down.weight.shape[:-2] + down.weight.shape[-1:] != up.weight.shape[:-1]:
         return False
-    # One task computes the same features of the gate and of `up`, and the two layouts are cut up differently.
+    # Only a quantized `up` is cut into the whole groups that a quantized `down` needs.
+    if bits(down.weight) and not bits(up.weight):
+        return False
+    # One task computes the same features of the gate and of `up`, and each layout is cut up differently.
     return gate is None or (
-        checks.is_plain_linear(gate, like, *up.weight.shape) and is_transposed(gate.weight) == is_transposed(up.weight)
+        can_read_linear(gate, like, num_dims)
+        and gate.weight.shape == up.weight.shape
+        and (is_transposed(gate.weight), bits(gate.weight)) == (is_transposed(up.weight), bits(up.weight))
     )
 
 
@@ -63,6 +78,7 @@ def _can_read_attention(attention: SelfAttention, like: Tensor, width: int) -> b
     return (
         1 <= len(attention.projections) <= MAX_PROJECTIONS
         and all(can_read_linear(part, like) and part.weight.shape[1] == width for part in attention.projections)
+        and len({bits(part.weight) for part in attention.projections} - {0}) <= 1  # They share their rounded input.
         and can_read_linear(attention.output, like)
         and attention.output.weight.shape[0] == width
     )
@@ -72,4 +88,9 @@ def _can_read_experts(experts: Experts, like: Tensor) -> bool:
     if not can_read_mlp(experts.mlps, like, num_dims=3):
         return False
     num_experts, _, width = experts.mlps.up.weight.shape
-    return checks.is_plain_linear(experts.router, like, num_experts, width) and 1 <= experts.top_k <= num_experts
+    router = experts.router
+    return (
+        can_read_linear(router, like)
+        and router.weight.shape == (num_experts, width)
+        and 1 <= experts.top_k <= num_experts
+    )

@@ -124,3 +124,38 @@ EMULATED __m512 _mm512_permutex2var_ps(__m512 a, __m512i choices, __m512 b) {
 }
 
 EMULATED __m512 _mm512_permutexvar_ps(__m512i choices, __m512 a) { return _mm512_permutex2var_ps(a, choices, a); }
+
+typedef int8_t SignedBytes __attribute__((vector_size(64)));
+typedef uint8_t UnsignedBytes __attribute__((vector_size(64)));
+typedef int16_t SignedHalves __attribute__((vector_size(64)));
+typedef int8_t SixteenBytes __attribute__((vector_size(16)));
+
+EMULATED __m512i _mm512_cvtepi8_epi32(__m128i a) {
+  return from_lanes<__m512i>([&](int i) { return uint32_t(SixteenBytes(a)[i]); });
+}
+
+EMULATED __m128i _mm512_cvtepi32_epi8(__m512i a) {
+  return __m128i(from_lanes<SixteenBytes>([&](int i) { return int8_t(a[i]); }));
+}
+
+static inline int sum_of_products(__m512i u, __m512i s, int first, int count) {
+  int sum = 0;
+  for (int i = first; i < first + count; ++i) sum += UnsignedBytes(u)[i] * SignedBytes(s)[i];
+  return sum;
+}
+
+EMULATED __m512i _mm512_maddubs_epi16(__m512i u, __m512i s) {
+  return __m512i(from_lanes<SignedHalves>([&](int i) {
+    const int sum = sum_of_products(u, s, 2 * i, 2);
+    return int16_t(sum < INT16_MIN ? INT16_MIN : sum > INT16_MAX ? INT16_MAX : sum);
+  }));
+}
+
+EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+  const auto product = [&](int i) { return uint32_t(SignedHalves(a)[i] * SignedHalves(b)[i]); };
+  return from_lanes<__m512i>([&](int i) { return product(2 * i) + product(2 * i + 1); });
+}
+
+EMULATED __m512i _mm512_dpbusd_epi32(__m512i sum, __m512i u, __m512i s) {
+  return from_lanes<__m512i>([&](int i) { return sum[i] + sum_of_products(u, s, 4 * i, 4); });
+}
