@@ -6,8 +6,8 @@ import pytest
 
 from hf_paged.bench.serving.datasets import read_conversations
 from hf_paged.cli.launch_plan import LaunchPlan
-from hf_paged.cli.parsing import UserError
-from hf_paged.cli.rows.prompt_file import rows_of_file
+from hf_paged.rows.row import JobError
+from tests.rows.reading import rows_of
 
 MARKED = [("\ufeff", f"utf-{name}") for name in ("8", "16-le", "16-be", "32-le", "32-be")]
 UNMARKED = [("", f"utf-{name}") for name in ("8", "16-le", "16-be")]
@@ -19,7 +19,7 @@ TEXTS = ["a", "Grüße", "“Quoted” text", "你好 means hello", "一 is one"
 def test_prompts(mark, encoding):
     for text in TEXTS:
         for end in ("", "\n", "\r\n"):
-            assert [row.fields for row in rows_of_file((mark + text + end).encode(encoding), "a")] == [{"prompt": text}]
+            assert rows_of((mark + text + end).encode(encoding), "a") == [{"prompt": text}]
 
 
 @pytest.mark.parametrize(("mark", "encoding"), [*MARKED, *UNMARKED, ("", "utf-32-le"), ("", "utf-32-be")])
@@ -45,5 +45,5 @@ def test_chat_templates(tmp_path, encoding):
     ],
 )
 def test_other_bytes_are_refused_by_their_line(data, reason):
-    with pytest.raises(UserError, match=f"line 2: .*{reason}"):
-        rows_of_file(data, "a")
+    with pytest.raises(JobError, match=f"line 2: .*{reason}"):
+        rows_of(data, "a")

@@ -4,6 +4,7 @@ import pytest
 
 from hf_paged.cli import main
 from tests.cli.tiny_checkpoint import save_tiny_checkpoint
+from tests.server.byte_model import save_byte_model
 
 
 @pytest.fixture(scope="session")
@@ -15,6 +16,12 @@ def chat_model(checkpoint):
 def base_model(tmp_path_factory):
     """An OPT with no chat template."""
     return save_tiny_checkpoint(tmp_path_factory.mktemp("base_model"), "opt", chat_template=None)
+
+
+@pytest.fixture(scope="session")
+def byte_checkpoint(tmp_path_factory):
+    """Its tokenizer can spell anything, as a constraint needs."""
+    return save_byte_model(tmp_path_factory.mktemp("byte_model"))
 
 
 @pytest.fixture
@@ -29,7 +36,7 @@ def generate(chat_model, tmp_path, monkeypatch, capsys):
         capsys.readouterr()
         assert main(["generate", "--model", model, "--max-new-tokens", "8", *flags]) == status
         out, err = capsys.readouterr()
-        return [json.loads(line) for line in out.splitlines()], err
+        return [json.loads(line) for line in out.split("\n")[:-1]], err
 
     return run
 

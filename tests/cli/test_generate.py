@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from hf_paged.cli.commands import generate as command
-from hf_paged.engine import engine
+from hf_paged.engine.core import EngineCore
+from hf_paged.rows import question
 from tests.cli.tiny_checkpoint import tiny_tokenizer
 from tests.tiny import EOS, stock_model, stock_rows
 
@@ -188,7 +189,7 @@ def test_resuming_refuses_other_prompts(generate, refusal):
 
 
 def test_rows_are_on_disk_when_the_interrupt_comes(generate, tmp_path, monkeypatch):
-    read_result, seen = engine.read_result, []
+    read_result, seen = question.read_result, []
 
     def interrupt_the_third(job, request):
         seen.append((tmp_path / "out").read_bytes().count(b"\n"))
@@ -196,20 +197,22 @@ def test_rows_are_on_disk_when_the_interrupt_comes(generate, tmp_path, monkeypat
             raise KeyboardInterrupt
         return read_result(job, request)
 
-    monkeypatch.setattr(engine, "read_result", interrupt_the_third)
+    monkeypatch.setattr(question, "read_result", interrupt_the_third)
     generate(*SAMPLED, rows=ROWS, status=130)
     assert seen == [0, 1, 2]
 
 
 def test_a_row_that_fails_while_it_runs_is_named(generate, monkeypatch):
-    outcomes = engine.Engine.as_completed
+    advance = EngineCore._advance
 
-    def fail_the_second(self, requests, **options):
-        yield from outcomes(self, requests[:1], **options)
-        yield 1, RuntimeError("no luck")
+    def fail_the_second(self, request, picks):
+        if TOKENIZER.convert_tokens_to_ids("b") in request.strategy.prompts[0].token_ids:
+            request.finish(RuntimeError("no luck"))
+            return []
+        return advance(self, request, picks)
 
-    monkeypatch.setattr(engine.Engine, "as_completed", fail_the_second)
-    answers, err = generate("a", "b", status=2)
+    monkeypatch.setattr(EngineCore, "_advance", fail_the_second)
+    answers, err = generate("a", "b", "c", status=2)
     assert [answer["prompt"] for answer in answers] == ["a"]
     assert "prompt 2: generation failed (RuntimeError: no luck)" in err
 

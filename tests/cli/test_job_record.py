@@ -7,7 +7,7 @@ from pathlib import Path
 import huggingface_hub
 import pytest
 
-from hf_paged.cli.rows.model_digest import model_digests
+from hf_paged.rows.writing.model_digest import model_digests
 from tests.tiny import stock_model
 
 SETTINGS = ("--temperature", "2", "--seed", "3", "--stop-strings", "xx", "--stop-strings", "yy")
@@ -30,6 +30,10 @@ def begun(generate, tmp_path):
         ((*SETTINGS[:2], *SETTINGS[4:]), "--seed was 3 and is now not set"),
         (SETTINGS[:-2], '--stop-strings was ["xx", "yy"] and is now ["xx"]'),
         ((*SETTINGS, "--raw"), "--raw was not set and is now true"),
+        ((*SETTINGS, "--template", "{prompt}?"), '--template was not set and is now "{prompt}?"'),
+        ((*SETTINGS, "--system", "Hi"), "--system was not set"),
+        ((*SETTINGS, "--choices", "a", "b"), "--choices was not set"),
+        ((*SETTINGS, "--quantize", "int8", "--kv-cache-dtype", "int8"), 'now "int8"; --kv-cache-dtype was not set'),
         ((*SETTINGS, "--dtype", "bfloat16"), "--dtype was float32 and is now bfloat16"),
     ],
 )

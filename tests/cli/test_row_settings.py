@@ -42,9 +42,9 @@ def test_a_row_that_asks_for_sampling_gets_it(generate, own, off):
         ((), {"length_penalty": 2}, 'line 2: "length_penalty" has no effect'),
         ((), {"no_repeat_ngram_size": 2}, 'line 2: "no_repeat_ngram_size" is copied to the output and has no effect'),
         ((), {"min_new_tokens": 2}, "--help` lists the settings"),
-        ((), {"response_format": {"type": "json_object"}}, '"response_format" is copied'),
+        ((), {"response_format": "a haiku"}, '"response_format" is copied'),
         ((), {"system": "Be brief"}, '"system" is copied'),
-        ((), {"max_completion_tokens": 2}, 'the setting is "max_new_tokens"'),
+        ((), {"max_length": 2}, 'the setting is "max_new_tokens"'),
         ((), {"tools": TOOLS}, "no chat template writes them"),
         (("--raw",), {"tools": TOOLS}, "no chat template writes them"),
         ((), {"tools": "a hammer"}, "not a list of JSON objects"),
@@ -80,9 +80,9 @@ def test_a_role_that_the_template_may_drop_is_pointed_out(generate, tmp_path, ro
     assert found.endswith('it is usually "user"')
 
 
-@pytest.mark.parametrize("text", ["id,prompt\n1,Hello\n", '["Hello", "Why?"]\n'])
-def test_a_table_or_an_array_on_standard_input_is_answered_only_on_request(generate, refusal, monkeypatch, text):
+@pytest.mark.parametrize("text", ["id,prompt\n1,Hello\n2,Why?\n", '["Hello", "Why?"]\n'])
+def test_a_table_or_an_array_on_standard_input_is_read_as_lines_only_on_request(generate, monkeypatch, text):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(text.encode())))
-    assert "--plain-text" in refusal()
+    assert [answer["prompt"] for answer in generate()[0]] == ["Hello", "Why?"]
     sys.stdin.seek(0)
     assert [answer["prompt"] for answer in generate("--plain-text")[0]] == text.splitlines()

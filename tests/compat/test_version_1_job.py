@@ -12,9 +12,9 @@ JOB = Path(__file__).parent / "version_1" / "job"
 FLAGS = ["--max-new-tokens", "8", "--temperature", "2", "--seed", "3"]
 
 
-@pytest.mark.parametrize("num_kept", [1, 4])
-def test_the_rest_gets_the_draws_that_it_got_then(tmp_path, capsys, num_kept):
-    model, out = save_tiny_checkpoint(tmp_path / "model"), tmp_path / "out"
+@pytest.mark.parametrize(("num_kept", "name"), [(1, "out"), (4, "out.csv"), (2, "out.parquet")])
+def test_the_rest_gets_the_draws_that_it_got_then(tmp_path, capsys, num_kept, name):
+    model, out = save_tiny_checkpoint(tmp_path / "model"), tmp_path / name
     shutil.copy(JOB / "model.safetensors", model)
     lines = (JOB / "answers.jsonl").read_bytes().splitlines(keepends=True)
     out.write_bytes(b"".join(lines[:num_kept]) + lines[num_kept][:20])

@@ -1,4 +1,4 @@
-"""Recognizing a table or a JSON array by its content, since standard input has no file name to tell by.
+"""Recognizing JSON or a table by its first lines, since standard input has no file name to tell by.
 
 Answering the lines of either as if they were prompts would look like success.
 """
@@ -15,7 +15,20 @@ _SAMPLE_ROWS = 20
 _TITLE_ROWS = 4  # A spreadsheet's export may have this many rows above its header.
 _PROMPT_COLUMNS = {"prompt", "prompts", "messages", "question", "instruction", "input", "query", "text"}
 _LABEL = re.compile(r"([^\W\d][\w.#()-]*( [\w.#()-]+){0,2})?", re.ASCII)  # pandas leaves the first one empty.
-_OPENS_LIST_OF_STRINGS = re.compile(r'\[\s*"(\\.|[^"\\])*"\s*,\s*$')
+_OPENS_OBJECT = re.compile(r"""\s*\{\s*(["']|$)""")
+_OPENS_ARRAY = re.compile(r'\s*\[\s*(\{|$|"(\\.|[^"\\])*"\s*,\s*$)')
+_OPENS_STRINGS = re.compile(r'\s*\[\s*"')
+_ROW = re.compile(r'\s*\{.*"(prompt|messages)"\s*:')
+_LONG_LINE = 1 << 15
+
+
+def is_json_lines(lines: list[str]) -> bool:
+    # One line that looks like a row is enough, so that broken JSON gives an error and is not answered as a prompt.
+    return bool(_OPENS_OBJECT.match(lines[0])) or any(map(is_json_row, lines))
+
+
+def is_json_row(line: str) -> bool:
+    return bool(_ROW.match(line))
 
 
 def is_array(lines: list[str]) -> bool:
@@ -23,9 +36,9 @@ def is_array(lines: list[str]) -> bool:
     lines = [line for line in lines if not line.startswith(("```", "//"))]  # A Markdown fence, or a comment.
     if not lines or not lines[0].lstrip().startswith("["):
         return False
-    return (
-        bool(_OPENS_LIST_OF_STRINGS.match(lines[0].strip())) or _is_list("\n".join(lines)) or all(map(_is_list, lines))
-    )
+    if len(lines[0]) > _LONG_LINE and _OPENS_STRINGS.match(lines[0]):  # Its end may not be among these lines.
+        return True
+    return bool(_OPENS_ARRAY.match(lines[0])) or _is_list("\n".join(lines)) or all(map(_is_list, lines))
 
 
 def has_table_header(lines: list[str]) -> bool:

@@ -1,14 +1,13 @@
 """Generation settings. Each is a flag, and a field with which a row overrides that flag."""
 
-import argparse
-import json
+import re
 from collections.abc import Callable
+from decimal import Decimal
 from math import inf
 from random import Random
 from typing import Any, NamedTuple
 
-from hf_paged.cli.parsing import UserError
-from hf_paged.cli.rows.prompt_file import Row
+from hf_paged.rows.row import JobError, as_json
 
 
 class _Setting(NamedTuple):
@@ -46,39 +45,22 @@ SETTINGS = {
     "num_return_sequences": _count(1, "answers for each prompt; needs sampling or beams"),
 }
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_TRUTHS = {"true": True, "false": False, "yes": True, "no": False, "1": True, "0": False}
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
+# One thousand in some countries, and one in others.
+_AMBIGUOUS = {int: re.compile(r"[1-9]\d{0,2}[.,]\d{3}"), float: re.compile(r"[1-9]\d{0,2},\d{3}")}
 
 
-def add_setting_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "settings", 'Defaults are the model\'s own. A row overrides a flag with a field such as "max_new_tokens": 8.'
-    )
-    forms: dict[type, dict[str, Any]] = {
-        int: {"type": int, "metavar": "N"},
-        float: {"type": float, "metavar": "X"},
-        bool: {"action": argparse.BooleanOptionalAction},
-        list: {"action": "append", "metavar": "TEXT"},
-    }
-    for name, setting in SETTINGS.items():
-        group.add_argument(flag_name(name), help=setting.help, **forms[setting.kind])
+def job_settings(values: dict[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
+    return {"max_new_tokens": _DEFAULT_NEW_TOKENS} | given_settings(values, spell)
 
 
-def flag_settings(arguments: argparse.Namespace) -> dict[str, Any]:
-    try:
-        return {"max_new_tokens": _DEFAULT_NEW_TOKENS} | _given(vars(arguments), flag_name)
-    except ValueError as error:
-        raise UserError(str(error)) from None
-
-
-def row_settings(row: Row, index: int, flags: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of the `Request` for the row that comes `index`th in the input."""
+def row_settings(own: dict[str, Any], place: int | str, flags: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of the `Request` for a row that sets `own`. `place` tells the row from all others of its job."""
     settings = dict(flags)
     if "seed" in flags:
         # The seed depends only on the row's place, so equal prompts get different draws and a resumed job the same.
-        settings["seed"] = Random(f"{flags['seed']}/{index}").getrandbits(62)
-    try:
-        own = _given(row.fields, json.dumps)
-    except ValueError as error:
-        raise row.error(f"{error}; correct it, or rename the field if it is not meant as a setting") from None
+        settings["seed"] = Random(f"{flags['seed']}/{place}").getrandbits(62)
     if own.get("do_sample") and settings.get("temperature") == 0:
         del settings["temperature"]  # The flag only said "do not sample", and the row overrides that.
     settings |= own
@@ -87,26 +69,43 @@ def row_settings(row: Row, index: int, flags: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _given(values: dict[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
+def given_settings(values: dict[str, Any], spell: Callable[[str], str]) -> dict[str, Any]:
+    """The settings among `values`, checked. `spell` gives the name by which the user knows one."""
     given = {}
     for name, setting in SETTINGS.items():
         if values.get(name) is not None:
             given[name] = value = _as_kind(values[name], setting.kind)
             if type(value) is not setting.kind or not setting.allows(value):
-                raise ValueError(f"{spell(name)} must be {setting.rule}, not {json.dumps(values[name])[:40]}")
+                is_unclear = isinstance(value, str) and _NUMBER.fullmatch(value.strip())
+                rule = f"{setting.rule} with no thousands separator" if is_unclear else setting.rule
+                raise JobError(f"{spell(name)} must be {rule}, not {as_json(values[name])[:40]}")
     if sampling := [name for name in SAMPLING if name in given]:
         given.setdefault("do_sample", given.get("temperature") != 0)
         if not given["do_sample"] and given.get("temperature") != 0:
-            raise ValueError(f"{spell(sampling[0])} needs sampling, but {spell('do_sample')} is turned off")
+            raise JobError(f"{spell(sampling[0])} needs sampling, but {spell('do_sample')} is turned off")
     return given
 
 
 def _as_kind(value: Any, kind: type) -> Any:
+    if kind is list:
+        return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
+    if isinstance(value, str | Decimal):
+        value = _parsed(str(value), kind)
     if kind is float and type(value) is int and abs(value) < 2**53:
         return float(value)
     if kind is int and type(value) is float and value.is_integer():  # pandas writes 8.0 in a column with gaps.
         return int(value)
-    return [value] if kind is list and isinstance(value, str) else value
+    return value
+
+
+def _parsed(text: str, kind: type) -> Any:
+    """A value as a spreadsheet shows it. What does not parse stays text."""
+    word = text.strip()
+    if kind is bool:
+        return _TRUTHS.get(word.lower(), text)
+    if not _NUMBER.fullmatch(word) or _AMBIGUOUS[kind].fullmatch(word) or len(word) > 100:
+        return text
+    return int(word) if word.lstrip("+-").isdecimal() else float(word.replace(",", "."))
 
 
 def flag_name(name: str) -> str:

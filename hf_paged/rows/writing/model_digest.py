@@ -13,13 +13,13 @@ _READ_WHOLE = 32 << 20
 _STRIDE, _SAMPLE = 1 << 20, 4096
 
 
-def model_digests(name: str) -> dict[str, str]:
+def model_digests(name: str, config_file: str = "config.json") -> dict[str, str]:
     """A digest of each file that decides the answers. The model must have been loaded, so that its files are here."""
     folder = Path(name)
     if not folder.is_dir():
         from transformers.utils import cached_file
 
-        folder = Path(cached_file(name, "config.json", local_files_only=True)).parent
+        folder = Path(cached_file(name, config_file, local_files_only=True)).parent
     weights = next(filter(None, (sorted(folder.glob(pattern)) for pattern in _WEIGHTS)), [])
     return {path.name: _digest(path) for path in [*weights, *(folder / file for file in _FILES)] if path.is_file()}
 

@@ -4,8 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from hf_paged.cli.parsing import UserError
-from hf_paged.cli.rows.prompt_file import rows_of_file
+from hf_paged.rows.reading import json_rows
+from hf_paged.rows.row import JobError
+from tests.rows.reading import prompts_of, rows_of
 
 PROMPTS = ["Grüße 😀", "one\u2028line\x85still", "[a] {b}"]
 FORMS = {"plain": PROMPTS, "json": [json.dumps({"prompt": prompt}, ensure_ascii=False) for prompt in PROMPTS]}
@@ -18,11 +19,11 @@ def test_every_way_of_saving_reads_alike(form, line_end):
     unmarked = [text.encode(encoding) for encoding in ("utf-8", "utf-16-le", "utf-16-be")]
     marked = [f"\ufeff{text}{line_end}".encode(f"utf-{name}") for name in ("8", "16-le", "16-be", "32-le", "32-be")]
     for data in unmarked + marked:
-        assert [row.fields for row in rows_of_file(data, "input")] == [{"prompt": prompt} for prompt in PROMPTS]
+        assert rows_of(data, "input") == [{"prompt": prompt} for prompt in PROMPTS]
 
 
 def test_joined_files_keep_no_marks():
-    assert [row.fields["prompt"] for row in rows_of_file(2 * "a\n".encode("utf-8-sig"), "input")] == ["a", "a"]
+    assert prompts_of(2 * "a\n".encode("utf-8-sig"), "input") == ["a", "a"]
 
 
 @pytest.mark.parametrize(
@@ -45,8 +46,8 @@ def test_joined_files_keep_no_marks():
     ],
 )
 def test_a_bad_line_is_named(line, reason):
-    with pytest.raises(UserError, match=f"^input, line 3: .*{re.escape(reason)}"):
-        rows_of_file(b'{"prompt": "fine"}\r\n\r\n' + line + b'\r\n{"prompt": "fine"}', "input")
+    with pytest.raises(JobError, match=f"input, line 3: .*{re.escape(reason)}"):
+        rows_of(b'{"prompt": "fine"}\r\n\r\n' + line + b'\r\n{"prompt": "fine"}', "input")
 
 
 @pytest.mark.parametrize(
@@ -55,66 +56,93 @@ def test_a_bad_line_is_named(line, reason):
         ("input", b'A title\n{"prompt": "a"}'),
         ("input", b"{'prompt': 'a'}"),
         ("input", b'{\n  "prompt": "a"\n}'),
-        ("input", b'[\n  "a"\n]'),
         ("input.jsonl", b"a"),
     ],
 )
 def test_broken_json_is_never_taken_for_plain_prompts(name, data):
-    with pytest.raises(UserError, match="line 1"):
-        rows_of_file(data, name)
+    with pytest.raises(JobError, match="line 1"):
+        rows_of(data, name)
 
 
-@pytest.mark.parametrize(("name", "data", "reason"), [("a.CSV", b"prompt\nhi", "convert"), ("a", b"\n ", "no prompts")])
+@pytest.mark.parametrize(
+    ("name", "data", "reason"),
+    [
+        ("a.xlsx", b"PK\x03\x04\x14\0", "save the sheet as CSV"),
+        ("a.gz", b"\x1f\x8b\x08\0", "gzip -dc"),
+        ("a.parquet", b"a,b", "as Parquet"),
+        ("a", b"\n ", "no prompts"),
+    ],
+)
 def test_files_that_hold_no_rows(name, data, reason):
-    with pytest.raises(UserError, match=reason):
-        rows_of_file(data, name)
+    with pytest.raises(JobError, match=reason):
+        rows_of(data, name)
 
 
 def test_the_bundled_prompts_are_readable():
     data = (Path(__file__).parents[2] / "examples" / "prompts.jsonl").read_bytes()
-    assert len(rows_of_file(data, "prompts.jsonl")) == data.count(b"\n")
+    assert len(rows_of(data, "prompts.jsonl")) == data.count(b"\n")
 
 
-TABLES = [
-    'id,prompt\n1,"Hello, you"\n2,Why?',
-    "id,prompt\n1,Hello, you",
-    "id, prompt\n1, Hello",
-    "id,prompt",
-    ",question\n0,Why?",
-    "Prompt;Topic\nHello;none",
-    "prompt\tid\nHello, you\t1",
-    "prompt\nHello\nWhy?",
-    '"prompt"\n"Hello"',
-    "sep=;\na;b",
-    "My export\n\nid,prompt\n1,Hello",
-    'prompt,id\n"Two\nlines",1',
-]
+READ = {
+    'id,prompt\n1,"Hello, you"\n2,Why?': ["Hello, you", "Why?"],
+    "id, prompt\n1, Hello": ["Hello"],
+    "Prompt;Topic\nHello;none": ["Hello"],
+    "prompt\tid\nHello, you\t1": ["Hello, you"],
+    "prompt\nHello, you\nWhy?": ["Hello, you", "Why?"],
+    '"prompt"\n"Hello"': ["Hello"],
+    "sep=;\na,b;prompt\n1;Hello": ["Hello"],
+    "My export\n\nid,prompt\n1,Hello": ["Hello"],
+    'prompt,id\n"Two\nlines",1': ["Two\nlines"],
+    '["Hello", "Why?"]': ["Hello", "Why?"],
+    '["Hello",\n "Why?"]': ["Hello", "Why?"],
+    '[\n  {"prompt": "Hello"},\n  "Why?"\n]': ["Hello", "Why?"],
+}
 TABLES_BY_SHAPE = ["frage,thema\nWarum?,nichts", '1,"Hello, you"\n2,Why?', '"Hello you","a"\n"Why?","b"']
-ARRAYS = [
-    '["Hello", "Why?"]',
-    '["Hello",\n "Why?"]',
+TABLES_WITH_NO_PROMPT = [",question\n0,Why?", "sep=;\na;b", *TABLES_BY_SHAPE]
+BAD_ARRAYS = [
     '["Hello",\n "Why?",',
     "['Hello', 'Why?']",
     '["Hello"]\n["Why?"]',
     '[[{"role": "user", "content": "Hello"}]]',
     '```json\n["Hello"]\n```',
-    "[]",
+    '[\n"Hello"\n"Why?"]',
+    '[\n"Hello",\n]',
 ]
 
 
-@pytest.mark.parametrize("text", TABLES + TABLES_BY_SHAPE + ARRAYS)
-def test_a_table_or_an_array_is_refused_without_a_telling_name(text):
-    with pytest.raises(UserError, match=("JSON array" if text in ARRAYS else "CSV") + ".*--plain-text"):
-        rows_of_file(text.encode(), "standard input")
-    rows = rows_of_file(text.encode(), "standard input", is_plain_text=True)
-    assert [row.fields["prompt"] for row in rows] == [line for line in text.split("\n") if line]
+@pytest.mark.parametrize("text", READ)
+def test_a_table_or_an_array_is_known_without_a_telling_name(text):
+    assert prompts_of(text.encode(), "input") == READ[text]
+    assert prompts_of(text.encode(), "input", is_plain_text=True) == [line for line in text.split("\n") if line]
+
+
+@pytest.mark.parametrize("text", TABLES_WITH_NO_PROMPT + BAD_ARRAYS)
+def test_one_that_cannot_be_read_is_never_answered_as_lines(text):
+    with pytest.raises(JobError, match=("JSON array" if text in BAD_ARRAYS else "CSV") + ".*--plain-text"):
+        rows_of(text.encode(), "input")
+
+
+def test_an_array_is_read_across_every_cut_of_the_text(monkeypatch):
+    items = [{"prompt": 'a"\\\u00e9😀' * size, "n": [1.5e10, None, True, -12345]} for size in range(1, 9)]
+    for size in range(1, 40):
+        monkeypatch.setattr(json_rows, "_READ_SIZE", size)
+        assert rows_of(json.dumps(items, indent=size % 2 or None).encode(), "a.json") == items
+
+
+def test_what_only_the_end_of_a_long_file_shows():
+    prompts = [f"Prompt {number}" for number in range(9000)]
+    assert prompts_of(json.dumps(prompts).encode(), "input") == prompts
+    lines = "\n".join(prompts).encode()
+    with pytest.raises(JobError, match="line 9001: this is JSON"):
+        rows_of(lines + b'\n{"prompt": "a"}', "input")
+    with pytest.raises(JobError, match="line 9002: byte 0xe9"):
+        rows_of(lines + b"\nfine\ncaf\xe9\n", "input")
 
 
 @pytest.mark.parametrize("text", TABLES_BY_SHAPE)
 def test_a_file_that_is_named_as_text_needs_a_header_to_count_as_a_table(text):
-    assert len(rows_of_file(text.encode(), "a.txt")) == 2
-    with pytest.raises(UserError, match="CSV"):
-        rows_of_file(TABLES[0].encode(), "a.txt")
+    assert len(rows_of(text.encode(), "a.txt")) == 2
+    assert prompts_of(b"id,prompt\n1,Hello", "a.txt") == ["Hello"]
 
 
 @pytest.mark.parametrize(
@@ -141,4 +169,4 @@ def test_a_file_that_is_named_as_text_needs_a_header_to_count_as_a_table(text):
     ],
 )
 def test_real_prompts_are_not_taken_for_a_table_or_an_array(text):
-    assert [row.fields["prompt"] for row in rows_of_file(text.encode(), "standard input")] == text.split("\n")
+    assert prompts_of(text.encode(), "standard input") == text.split("\n")

@@ -1,1 +1,0 @@
-"""The rows of `hf-paged generate`, from the prompt file to the answer file."""

@@ -1,0 +1,1 @@
+"""Writing answers, so that an interrupted job loses none and no other file is harmed."""
