@@ -16,7 +16,7 @@ from hf_paged.models.fused.describe import describe_mlp
 from hf_paged.models.fused.stack import DeferredLayer, FusedLayer, stack_stand_ins
 from hf_paged.models.fused.trunk import FusedTrunk
 from hf_paged.models.inspection import has_global_hooks, hook_ids, is_stock
-from hf_paged.models.lora.stand_in import AdaptedLinear
+from hf_paged.models.lora.stand_in import AdaptedLinear, DroppingLinear
 from hf_paged.models.mixers import Mixer
 from hf_paged.models.model_input import ModelInput, ModelOutput
 from hf_paged.models.parts import as_linear, as_norm
@@ -127,6 +127,8 @@ class PackedForward:
     def _kernel_for(self, module: Any) -> Any:
         ops = self._ops
         with suppress(LookupError):
+            if self._caller.lora.is_lora_linear(module):
+                return DroppingLinear(module, ops, is_head=module is self._head)
             if "is_transposed" in vars(module):
                 return GroupedExperts(module, ops)
             if isinstance(module, nn.Embedding):

@@ -53,7 +53,7 @@ class PagedModel:
         self.lora = LoraLayers(module)
         named = self.lora.modules
         self._modules = list(named.values())
-        check_for_obstacles(module, self._modules)
+        check_for_obstacles(module, [x for x in self._modules if x not in self.lora.live_dropouts])
         self.caller = ModelCaller(module, self.lora)
         self.device = self.caller.device
         self._device_kinds = sorted({self.device.type, module.device.type} - {"meta"})

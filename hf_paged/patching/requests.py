@@ -48,6 +48,8 @@ class RequestTranslator:
         prompt = Prompt(_token_ids(request.prompt))
         if not isinstance(request.adapter, str | None):
             raise ValueError(f"adapter must be the name of a loaded adapter, not {request.adapter!r}")
+        if request.seed is not None and self._snapshot.model.lora.live_dropouts:
+            raise ValueError("a seed cannot fix the tokens while an adapter's dropout is live; call model.eval()")
         prompt.adapter = request.adapter
         input_ids = torch.tensor([prompt.token_ids], dtype=torch.long, device=device)
         fields = dict(request.fields)

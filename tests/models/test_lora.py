@@ -281,10 +281,22 @@ def test_a_subclass_of_pefts_layer_is_called():
     assert_matches_stock(stock, paged, PROMPTS, **SHORT)
 
 
-def test_live_dropout_and_alora_fall_back():
-    _, paged = pair(lora_dropout=0.5)
-    with pytest.warns(UserWarning, match="dropout is live"):
-        paged.train().generate(**left_padded(PROMPTS), **SHORT)
+@pytest.mark.parametrize("settings", [{}, {"use_dora": True}])
+def test_live_dropout_drops_what_stock_drops(settings):
+    """For one prompt, both draw their masks in the same order and shapes."""
+    stock, paged = pair(config=PagedConfig(speculation="off"), lora_dropout=0.3, **settings)
+    inputs = left_padded(PROMPTS[1:2]) | SHORT | LOGITS
+    calm = served(paged, **inputs).logits[0]
+    torch.manual_seed(1)
+    expected = stock.train().generate(**inputs).logits
+    torch.manual_seed(1)
+    torch.testing.assert_close(served(paged.train(), **inputs).logits, expected, atol=2e-4, rtol=0)
+    assert (calm - expected[0]).abs().max() > 0.1
+    with pytest.raises(ValueError, match="dropout is live"):
+        paged.engine.generate([Request(PROMPTS[1], seed=0)])
+
+
+def test_alora_falls_back():
     stock, paged = pair(alora_invocation_tokens=PROMPTS[1][4:6])
     with pytest.warns(UserWarning, match="aLoRA"):
         assert alone(paged, PROMPTS[1], None) == alone(stock, PROMPTS[1], None)

@@ -15,7 +15,7 @@ PEFT_MODULE = "peft.tuners.lora.layer"
 _PLAIN_PARTS = frozenset(("base_layer", "lora_dropout", "lora_A", "lora_B"))
 
 
-def describe_lora(module: Any) -> Linear:
+def describe_lora(module: Any, ignores_dropout: bool = False) -> Linear:
     """A merged or disabled layer has no adapters."""
     own, children = vars(module), module._modules
     has_variant = own.get("lora_variant") or any(own.get("use_dora", {}).values())
@@ -26,7 +26,8 @@ def describe_lora(module: Any) -> Linear:
     base, terms = _plain(children["base_layer"]), {}
     for name, a in children["lora_A"]._modules.items():
         scale = own["scaling"][name]
-        if not (_is_idle(children["lora_dropout"]._modules[name]) and isinstance(scale, int | float)):
+        rate = dropout_rate(children["lora_dropout"]._modules[name])
+        if (rate and not ignores_dropout) or not isinstance(scale, int | float):
             raise LookupError("its dropout is live, or its scaling is not a number")
         terms[name] = LowRank(_plain(a), _plain(children["lora_B"]._modules[name]), float(scale))
     is_disabled = own["_disable_adapters"]
@@ -74,9 +75,11 @@ def _runs_pefts_code(module: nn.Module) -> bool:
     return is_pefts and cls.__call__ is nn.Module.__call__ and not (is_wrapped or hook_ids(module))
 
 
-def _is_idle(dropout: nn.Module) -> bool:
-    is_off = type(dropout) is nn.Identity or (type(dropout) is nn.Dropout and not (dropout.training and dropout.p))
-    return is_off and is_stock(dropout) and not hook_ids(dropout)
+def dropout_rate(dropout: nn.Module) -> float:
+    """The share of its inputs that it drops at this moment."""
+    if type(dropout) not in (nn.Identity, nn.Dropout) or not is_stock(dropout) or hook_ids(dropout):
+        raise LookupError("its dropout is not torch's own, or has a hook")
+    return dropout.p if isinstance(dropout, nn.Dropout) and dropout.training else 0.0
 
 
 def _plain(module: nn.Module) -> Linear:

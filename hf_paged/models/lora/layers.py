@@ -29,6 +29,7 @@ class LoraLayers:
         self.modules: dict[str, nn.Module] = {}
         self.linears: dict[nn.Module, Linear] = {}
         self._lora_class = None if has_global_hooks() else getattr(sys.modules.get(PEFT_MODULE), "Linear", None)
+        self._is_class_checked = False
         self._walk(model, "", None, set())
 
     @lazy_property
@@ -47,6 +48,19 @@ class LoraLayers:
     def structure(self) -> tuple[Any, ...]:
         """What `structure_of(modules)` lacks. It stays the same when adapters are loaded, merged or switched."""
         return tuple((x.weight.dtype, x.weight.shape, x.weight.device, x.bias is None) for x in self.linears.values())
+
+    @lazy_property
+    def live_dropouts(self) -> set[nn.Module]:
+        """Each token's values are dropped by themselves, so these do to packed tokens what they do to a batch."""
+        holders = (module for path, module in self.modules.items() if path.endswith(".lora_dropout"))
+        return {x for holder in holders for x in holder.children() if type(x) is nn.Dropout and x.training and x.p}
+
+    def is_lora_linear(self, module: nn.Module) -> bool:
+        """Whether it has the class that `describe_lora` knows. May raise LookupError as that does."""
+        if type(module) is not self._lora_class:
+            return False
+        self._is_class_checked = self._is_class_checked or computes_its_description(module)
+        return self._is_class_checked
 
     def as_linear(self, module: nn.Module) -> Linear:
         """A plain linear or a LoRA layer. Raises LookupError for anything else."""

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.nn import functional
 
 from hf_paged.lazy import lazy_property
+from hf_paged.models.lora.describe import describe_lora, dropout_rate
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Step, current_step
 from hf_paged.ops.interface import Ops
@@ -49,3 +51,18 @@ class AdaptedLinear(StandIn):
             raise RuntimeError("a LoRA layer gets only some of the tokens, so their adapters are unknown")
         # A step that wants no logits still sends its first token through the head.
         return batch.at(inputs.logit_rows if inputs.num_logits else inputs.logit_rows.new_zeros(1))
+
+
+class DroppingLinear(AdaptedLinear):
+    """One whose dropout is live, as it is when a trainer samples. Raises LookupError unless it is plain otherwise."""
+
+    def __init__(self, module: Any, ops: Ops, is_head: bool) -> None:
+        linear = describe_lora(module, ignores_dropout=True)
+        super().__init__(module, linear, ops, uses_kernels=True, is_head=is_head)
+        named = ((name, terms) for name, terms in (linear.adapters or {}).items() if name is not None)
+        self._rates = {id(terms[0].a): dropout_rate(module.lora_dropout[name]) for name, terms in named}
+
+    def _multiply(self, hidden: Tensor, factor: Linear) -> Tensor:
+        if (rate := self._rates.get(id(factor))) and not current_step.get().is_probe:
+            hidden = functional.dropout(hidden, rate)
+        return super()._multiply(hidden, factor)
