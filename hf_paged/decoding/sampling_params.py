@@ -26,7 +26,6 @@ class SamplingParams:
     min_p: float = 0.0
 
     logprobs: bool = False
-    prompt_logprobs: bool = False
     # These two report the scores as `process` leaves them, before the batched settings above.
     top_n: int = 0
     keep_scores: bool = False

@@ -102,7 +102,6 @@ class RequestBuilder:
             process=self.processing.for_request(view, rows_per_prompt),
             stop=self.stopping.for_request(view, rows_per_prompt),
             logprobs=logprobs,
-            prompt_logprobs=self.details.prompt_logprobs,
             top_n=self.details.top_n,
             keep_scores=self._keeps_scores,
             keep_logits=bool(config.return_dict_in_generate and config.output_logits),
