@@ -16,6 +16,7 @@ from hf_paged.patching.generation import Deferral, deferral
 from hf_paged.patching.overrides import Overrides
 from hf_paged.patching.padded_call import PaddedCall
 from hf_paged.patching.patch import patch_if_served
+from hf_paged.patching.pipeline_loading import pipeline_arguments
 
 # These see the rows of each `generate()` call, so they get the batches that stock would give them.
 _LOCKSTEP_ARGUMENTS = ("streamer", "logits_processor", "stopping_criteria")
@@ -25,16 +26,18 @@ def pipeline(
     task: str | None = None, model: Any = None, *, paged_config: PagedConfig | None = None, **stock: Any
 ) -> Any:
     """`transformers.pipeline`, with its model patched. Any task but text generation stays stock, with a warning."""
-    pipe = transformers.pipeline(task, model, **stock)
-    if type(pipe) is not transformers.TextGenerationPipeline:
+    pipe = transformers.pipeline(**pipeline_arguments(task, model, stock))
+    if type(pipe) not in (transformers.TextGenerationPipeline, TextGenerationPipeline):  # `enable` makes ours.
         warn(f"hf_paged serves text generation, not {type(pipe).__name__}; it stays stock")
     elif patch_if_served(pipe.model, paged_config):
-        pipe.__class__ = TextGenerationPipeline
+        pipe.__class__, pipe.reads_generators_ahead = TextGenerationPipeline, True
     return pipe
 
 
 class TextGenerationPipeline(transformers.TextGenerationPipeline):
     """Stock's `forward` runs twice for an input: once to prepare its call, and once to package that call's outputs."""
+
+    reads_generators_ahead = True
 
     def _forward(self, model_inputs: Any, **arguments: Any) -> Any:
         if dealer := arguments.pop("dealer", None):
@@ -55,19 +58,26 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
         if constraints := Constraints.take_from(forward_params := dict(forward_params)):
             forward_params["dealer"] = _Dealer(constraints, len(inputs) if isinstance(inputs, Sized) else None)
         params = preprocess_params, forward_params, postprocess_params
-        if not _can_defer(self.model) or any(forward_params.get(name) for name in _LOCKSTEP_ARGUMENTS):
+        may_read_ahead = self.reads_generators_ahead or isinstance(inputs, Sized)
+        if not (may_read_ahead and _can_defer(self.model)) or any(
+            forward_params.get(name) for name in _LOCKSTEP_ARGUMENTS
+        ):
             return super().get_iterator(inputs, num_workers, batch_size, *params)
         if isinstance(inputs, Sized):
             return _SizedResults(self, inputs, params)
         return self._results(inputs, *params)
 
     def _results(
-        self, inputs: Iterable[Any], preprocess: dict[str, Any], forward: dict[str, Any], postprocess: dict[str, Any]
-    ) -> Generator[Any, None, None]:
+        self, inputs: Iterable[Any], preprocess: dict[str, Any], forward: dict[str, Any], postprocess: dict[str, Any],
+        *, total: int | None = None,
+    ) -> Generator[Any, None, None]:  # fmt: skip
         window = 2 * self.model.engine.config.max_sequences
         pending: deque[tuple[Any, Any, ExitStack]] = deque()
         try:
-            with closing(self._prepared(inputs, preprocess, forward)) as prepared:
+            with (
+                closing(self._prepared(inputs, preprocess, forward)) as prepared,
+                self.model.engine.progress_bar(total, "input") as count,
+            ):
                 while True:
                     # An input that did not go to the engine is done already, and reading on would only hold it back.
                     while len(pending) < window and (not pending or isinstance(pending[0][1], PaddedCall)):
@@ -86,6 +96,7 @@ class TextGenerationPipeline(transformers.TextGenerationPipeline):
                         outcome = self._package(model_inputs, outcome.wait(), forward)
                     submission.close()
                     pending.popleft()
+                    count(1)
                     yield self.postprocess(outcome, **postprocess)
         finally:
             for *_, submission in pending:
@@ -164,7 +175,8 @@ class _SizedResults:
         return len(self._dataset)
 
     def __iter__(self) -> Iterator[Any]:
-        return self._pipe._results((self._dataset[index] for index in range(len(self))), *self._params)
+        inputs = (self._dataset[index] for index in range(len(self)))
+        return self._pipe._results(inputs, *self._params, total=len(self))
 
     def __next__(self) -> Any:
         self._results = self._results or iter(self)

@@ -1,11 +1,15 @@
 import copy
 import itertools
+import sys
+from functools import partialmethod
 
 import pytest
 import torch
 import transformers
 
 import hf_paged
+from hf_paged.engine import progress
+from tests.engine.test_progress import Terminal
 from tests.tiny import stock_model
 from tests.word_tokenizer import word_tokenizer
 
@@ -38,6 +42,16 @@ def test_stocks_structure_from_one_batch(make_inputs, options):
     assert list(paged(make_inputs(), **GREEDY, **options)) == list(stock(make_inputs(), **GREEDY, **options))
     stats = paged.model.engine.stats()
     assert (stats.steps, stats.fallbacks, stats.blocks_used) == (6, 0, 0)
+
+
+def test_a_terminal_sees_the_inputs_counted(monkeypatch):
+    _, paged = pipelines()
+    monkeypatch.setattr(progress._Bar, "__init__", partialmethod(progress._Bar.__init__, mininterval=0))
+    monkeypatch.setattr(progress, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(progress, "is_progress_bar_enabled", lambda: True)
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    paged(TEXTS, **GREEDY)
+    assert all(f"{count}/3" in terminal.getvalue() for count in range(4))
 
 
 def test_samples_stay_with_their_prompts_whatever_the_batch_size():
