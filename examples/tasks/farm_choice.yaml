@@ -1,0 +1,14 @@
+task: farm_choice
+tag: farm
+dataset_path: json
+dataset_kwargs:
+  data_files:
+    test: examples/tasks/farm.jsonl
+test_split: test
+output_type: multiple_choice
+doc_to_text: "Q: {{question}}\nA:"
+doc_to_choice: choices
+doc_to_target: label
+metric_list:
+  - metric: acc
+  - metric: acc_norm
