@@ -78,6 +78,10 @@ class Chat:
         return as_arguments(self.grammar)
 
     @property
+    def has_tools(self) -> bool:
+        return self._toolbox is not None
+
+    @property
     def allows_stop(self) -> bool:
         """False where the answer can only be a call, which a stop string would break."""
         return not self._toolbox or (self._is_native and self._toolbox.is_optional)
@@ -159,6 +163,6 @@ class Chat:
                 continue
             if self._template.mentions(name):
                 variables[name] = value
-            elif value != "none":
+            elif value not in ("none", "medium"):  # OpenAI's default effort is medium.
                 raise ChatError(f"`{name}` is not supported: this model's chat template has no use for it")
         return variables

@@ -65,7 +65,7 @@ class CallCollector(MessageReader):
         self._feed(text + self._markup.get(token_id, ""))
         if reason:
             self._finish()
-            if self._space and not self._calls:
+            if not self._calls:
                 self._say(self._space)
 
     def _feed(self, text: str) -> None:

@@ -77,7 +77,9 @@ class ChatTemplate:
 
     def _source(self) -> str:
         if not self.tokenizer.chat_template:
-            raise TemplateError("the model has no chat template; send it a prompt, not messages")
+            raise TemplateError(
+                "the model has no chat template; use a plain prompt, as on /generate or /v1/completions"
+            )
         try:
             return str(self.tokenizer.get_chat_template(tools=_TOOLS))
         except ValueError as error:

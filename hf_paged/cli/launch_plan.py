@@ -6,6 +6,7 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from hf_paged.cli.adapter_flag import Adapter
 from hf_paged.cli.launcher_flags import DEFAULT_PORT, LOOPBACK
 from hf_paged.cli.parsing import UserError
 from hf_paged.server.config import ServerConfig
@@ -34,6 +35,8 @@ class LaunchPlan:
         self._flags = flags
         self.model_id: str = flags["model_id"]
         self.dtype: str = flags.get("dtype", "auto")
+        self.quantize: str | None = flags.get("quantize")
+        self.adapters: list[Adapter] = flags.get("lora_adapters", [])
         self.address: tuple[str, int] = flags.get("hostname", LOOPBACK), flags.get("port", DEFAULT_PORT)
         self.grace_seconds: int = flags.get("graceful_termination_timeout", 90)
         self.logs_json: bool = flags.get("json_output", False)
@@ -44,6 +47,7 @@ class LaunchPlan:
             self.where["cache_dir"] = cache_dir
         try:
             given = {field.name: flags[field.name] for field in fields(ServerConfig) if field.name in flags}
+            given["lora_adapters"] = {adapter.name: adapter.peft_name for adapter in self.adapters} or None
             self.settings = asdict(ServerConfig(**given))
         except ValueError as error:
             raise UserError(str(error)) from None
@@ -53,14 +57,16 @@ class LaunchPlan:
         count = self._flags.get("num_shard", num_gpus if is_sharded else 1)
         if is_sharded is not None and is_sharded != (count > 1):
             raise UserError(f"--sharded {str(is_sharded).lower()} does not go with {count} shard(s); set --num-shard")
+        if self.adapters and count > 1:
+            raise UserError(
+                "--lora-adapters cannot be sharded; pass --num-shard 1, or merge the adapter into the model"
+            )
         return int(count)
 
     def paged_config(self, num_gpus: int) -> "PagedConfig":
         from hf_paged.config import PagedConfig
 
         flags = self._flags
-        if num_gpus and flags.get("cuda_graphs") == "0":
-            raise UserError("--cuda-graphs 0 is not supported: the engine's CUDA graphs cannot be switched off")
         size: dict[str, Any] = {"cache_memory": flags.get("cache_memory")}
         if tokens := flags.get("max_batch_total_tokens"):
             size = {"num_blocks": -(-tokens // PagedConfig.block_size)}
@@ -73,6 +79,8 @@ class LaunchPlan:
                 max_sequences=flags.get("max_batch_size", PagedConfig.max_sequences),
                 prefix_caching=flags.get("prefix_caching", True),
                 speculation=flags.get("speculation", "off" if flags.get("speculate") == 0 else "auto"),
+                cuda_graphs=any(flags.get("cuda_graphs", [1])),
+                kv_cache_dtype=flags.get("kv_cache_dtype"),
                 **size,
             )
         except ValueError as error:

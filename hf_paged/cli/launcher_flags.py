@@ -1,11 +1,12 @@
 """The flags of TGI's launcher, each of which can also come from the variable of its name."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from ipaddress import ip_address
 from typing import Any, NamedTuple
 
-from hf_paged.cli.loading import DTYPES
+from hf_paged.cli.adapter_flag import read_adapters
+from hf_paged.cli.loading import DTYPES, KV_CACHE_DTYPES, SCHEMES
 from hf_paged.cli.parsing import UserError
 
 LOOPBACK = "127.0.0.1"
@@ -38,10 +39,22 @@ def _fraction(text: str) -> float:
     return float(text)
 
 
-def _dtype(text: str) -> str:
-    if text not in DTYPES:
-        raise ValueError(f"it must be one of {', '.join(DTYPES)}")
-    return text
+def _one_of(names: Sequence[str]) -> Callable[[str], str]:
+    def read(text: str) -> str:
+        if text not in names:
+            raise ValueError(f"it must be one of {', '.join(names)}")
+        return text
+
+    return read
+
+
+def _scheme(text: str) -> str:
+    """TGI's `eetq` is the same scheme as our `int8`. Its others have no counterpart here."""
+    return "int8" if text == "eetq" else _one_of(SCHEMES)(text)
+
+
+def _batch_sizes(text: str) -> list[int]:
+    return [_integer(0)(part.strip()) for part in text.split(",")]
 
 
 def _speculation(text: str) -> str:
@@ -76,7 +89,10 @@ _positive, _count = _integer(1), _integer(0)
 _HONOURED = (
     Flag("model-id", str, "a name on the Hub, or a folder (required)"),
     Flag("revision", str, "the branch, tag or commit to load"),
-    Flag("dtype", _dtype, f"one of {', '.join(DTYPES)} (auto)"),
+    Flag("dtype", _one_of(DTYPES), f"one of {', '.join(DTYPES)} (auto)"),
+    Flag("quantize", _scheme, f"round the weights while they load: {' or '.join(SCHEMES)}"),
+    Flag("kv-cache-dtype", _one_of(KV_CACHE_DTYPES), "int8: round the cached keys and values to 8 bits"),
+    Flag("lora-adapters", read_adapters, "adapters that requests can choose: ID or NAME=PATH, each with any @REVISION"),
     Flag("trust-remote-code", _switch, "let the model's repository run its own code"),
     Flag("huggingface-hub-cache", str, "the folder that models are downloaded to"),
     Flag("weights-cache-override", str, "the same as --huggingface-hub-cache"),
@@ -109,6 +125,7 @@ _HONOURED = (
     Flag("max-batch-size", _positive, "sequences of one step (256)"),
     Flag("cache-memory", str, "the size of the cache, such as 2GiB (from free memory)"),
     Flag("cuda-memory-fraction", _fraction, "scales the free GPU memory that the cache may take (1.0)"),
+    Flag("cuda-graphs", _batch_sizes, "0 turns CUDA graphs off"),
     Flag("prefix-caching", _boolean, "reuse the blocks of earlier prompts (true)"),
     Flag("compute-type", str, "the value of the x-compute-type header"),
     Flag("log-level", str, "debug, info, warn or error (info)"),
@@ -123,7 +140,6 @@ _WITHOUT_MEANING = (
     Flag("enable-prefill-logprobs", _switch, "decoder_input_details always works"),
     Flag("prometheus-port", str, "/metrics is on the main port"),
     Flag("usage-stats", str, "no usage statistics are ever sent"),
-    Flag("cuda-graphs", str, "the engine chooses which CUDA graphs to record"),
     Flag("disable-custom-kernels", _switch, "it concerns kernels of TGI's"),
     Flag("attention", str, "it chooses among kernels of TGI's"),
     Flag("shard-uds-path", str, _OWN_RENDEZVOUS),
@@ -135,9 +151,6 @@ _WITHOUT_MEANING = (
 _ROPE = "set rope_parameters in the model's config.json"
 _NO_TUNNEL = "run a tunnel as a process of its own"
 _REFUSED = (
-    Flag("quantize", str, "serve a checkpoint that is quantized already, or use --dtype"),
-    Flag("kv-cache-dtype", str, "the cache has the model's dtype"),
-    Flag("lora-adapters", str, "merge the adapter into the model and serve that"),
     Flag("rope-scaling", str, _ROPE),
     Flag("rope-factor", str, _ROPE),
     Flag("otlp-endpoint", str, "no traces are exported; scrape /metrics"),
@@ -174,13 +187,15 @@ def read_flags(arguments: argparse.Namespace, environment: Mapping[str, str]) ->
             raise UserError(f"{source} is not supported: {flag.meaning}")
         if flag in _WITHOUT_MEANING and value:
             notices.append(f"{source} has no effect here: {flag.meaning}")
+        if flag.read is _batch_sizes and any(value):
+            notices.append(f"{source} has no effect here, unless it is 0: the engine chooses the sizes to record")
         values[flag.key] = value
     return values, notices
 
 
 def _given(flag: Flag, arguments: argparse.Namespace, environment: Mapping[str, str]) -> tuple[str, str] | None:
     if texts := getattr(arguments, flag.key):
-        return f"--{flag.name}", ",".join(texts) if flag.read is _origins else texts[-1]
+        return f"--{flag.name}", ",".join(texts) if flag.read in (_origins, read_adapters) else texts[-1]
     variable = flag.key.upper()
     text = environment.get(variable)
     # Shells use ENV for their own ends, so it is never read. Empty variables count as unset, except API_KEY: an empty

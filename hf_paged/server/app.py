@@ -58,7 +58,7 @@ def build_app(model: Any, tokenizer: Any, config: ServerConfig) -> FastAPI:
 def _endpoint(service: Service, post: Post) -> Callable[[Request], Awaitable[Response]]:
     async def endpoint(request: Request) -> Response:
         check_key(request, service.config.api_key)
-        payload = await read_json(request, service.config.payload_limit)
+        payload = await read_json(request, service.config.payload_limit, service.readers)
         return Exchange(partial(post.answer, service, payload))
 
     return endpoint

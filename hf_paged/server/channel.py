@@ -3,19 +3,28 @@
 import asyncio
 import json
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from math import isfinite
+from typing import Any
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from hf_paged.server.errors import ApiError, failure
+from hf_paged.server.errors import ApiError, failure, shutting_down
 
 KEEP_ALIVE_SECONDS = 15.0
 _CLIENT_LEFT = 499
+FAREWELL_SECONDS = 1.0  # How long a client may take to accept the error that says the server is going.
 _STREAM_HEADERS = {"content-type": "text/event-stream", "cache-control": "no-cache", "x-accel-buffering": "no"}
 
 # The JSON is kept to ASCII, because some clients also split a stream's lines at U+2028.
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_encoder = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False)
+to_json = _encoder.encode
+
+
+def to_long_json(value: Any) -> str:
+    """For a worker thread. `to_json` is faster, but would hold the GIL until it is done."""
+    return "".join(_encoder.iterencode(value))
 
 
 def finite(number: float | None) -> float | None:
@@ -98,15 +107,23 @@ class Exchange(Response):
         work = asyncio.create_task(self._answer_or_fail(channel))
         departure = asyncio.create_task(_wait_for_disconnect(receive))
         tasks = work, departure, asyncio.create_task(channel.keep_alive())
+        is_shut_down = False
         try:
             await asyncio.wait((work, departure), return_when=asyncio.FIRST_COMPLETED)
             if channel.is_complete:  # ASGI also reports a disconnect when the response has finished.
                 await work
+        except asyncio.CancelledError:  # An ASGI server does this to what is still open when its grace period ends.
+            is_shut_down = True
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-        if not channel.is_started:  # The client has gone, but middleware raises an error unless some response is sent.
+        if is_shut_down:
+            with suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(channel.fail(shutting_down()), FAREWELL_SECONDS)
+        elif (
+            not channel.is_started
+        ):  # The client has gone, but middleware raises an error unless some response is sent.
             await channel.reply("{}", status=_CLIENT_LEFT)
 
     async def _answer_or_fail(self, channel: Channel) -> None:

@@ -1,6 +1,6 @@
 """The server's settings, under the names of TGI's launcher."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isfinite
 
@@ -42,6 +42,8 @@ class ServerConfig:
     watermark_gamma: float = 0.5
     watermark_delta: float = 2.0
     compute_type: str | None = None
+    # The names that clients use for adapters, each with the one that it is loaded under. By default they are the same.
+    lora_adapters: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -58,6 +60,8 @@ class ServerConfig:
             raise ValueError("api_key is empty or has space around it; give a key, or none for an open server")
         if isinstance(self.cors_allow_origin, str):
             raise ValueError(f"cors_allow_origin must be a list, such as [{self.cors_allow_origin!r}]")
+        if not isinstance(self.lora_adapters, Mapping | None):
+            raise ValueError("lora_adapters must map the names that clients use to those of the loaded adapters")
         if not 0 < self.watermark_gamma < 1:
             raise ValueError(f"watermark_gamma must lie between 0 and 1, not {self.watermark_gamma}")
         if not isfinite(self.watermark_delta):

@@ -10,7 +10,6 @@ from hf_paged.engine.engine import Engine
 from hf_paged.engine.request import BadRequest, DetailedRequest, DetailedToken
 from hf_paged.server.errors import invalid
 from hf_paged.server.options import Options
-from hf_paged.server.stops import StopScanner
 from hf_paged.server.transcript import Piece, Transcript
 from hf_paged.server.vocabulary import Vocabulary
 
@@ -35,14 +34,10 @@ class Generation:
             request.fields["max_length"] - len(self.prompt)
         )
         self.prompt_logprobs: list[float] = []
-        self.outputs = [
-            Transcript(
-                first_index + index,
-                StopScanner(options.stop, options.keeps_stop) if options.stop else None,
-                vocabulary.special_texts,
-            )
-            for index in range(options.num_outputs)
-        ]
+        self.prompt_top: list[list[tuple[int, float]]] = []
+        self.num_guessed = 0
+        self.outputs = [Transcript(first_index + index, options, vocabulary) for index in range(options.num_outputs)]
+        self._is_prompt_only = options.max_new_tokens == 0
         self._num_distinct = options.num_distinct
         self.ready_time = perf_counter()
         # Beam search gives no token until it ends, so its time in the queue is unknown and is counted as zero.
@@ -56,6 +51,12 @@ class Generation:
                 if not num_tokens:
                     self.first_token_time = self.first_token_time or perf_counter()
                     self.prompt_logprobs = token.prompt_logprobs or []
+                    self.prompt_top = token.prompt_top or []
+                if self._is_prompt_only:
+                    for output in self.outputs:
+                        yield output.empty_end()
+                    continue
+                self.num_guessed = token.num_guessed
                 for output in self.outputs[token.index :: self._num_distinct]:
                     for piece in output.push(token):
                         yield piece

@@ -1,13 +1,15 @@
 """What a POST must pass before its body is looked at."""
 
+import asyncio
 from hashlib import sha256
 from hmac import compare_digest
 
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
 
-from hf_paged.server.errors import ApiError, invalid
+from hf_paged.server.errors import ApiError, invalid, shutting_down
 from hf_paged.server.routes.bodies import Payload
+from hf_paged.server.workers import Workers
 
 
 def check_key(request: Request, api_key: str | None) -> None:
@@ -20,7 +22,7 @@ def check_key(request: Request, api_key: str | None) -> None:
         raise ApiError(401, "unauthorized", "The API key is missing or wrong; send `Authorization: Bearer KEY`")
 
 
-async def read_json(request: Request, limit: int) -> Payload:
+async def read_json(request: Request, limit: int, readers: Workers) -> Payload:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     too_large = ApiError(413, "validation", f"The body is over {limit} bytes (the server's --payload-limit)")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -34,7 +36,9 @@ async def read_json(request: Request, limit: int) -> Payload:
             if len(body) > limit:
                 raise too_large
         # Unlike the standard library's parser, this one refuses lone surrogates and deep nesting.
-        return Payload(from_json(body, cache_strings=False), len(body))
+        return Payload(from_json(body, cache_strings=False), len(body), readers)
+    except asyncio.CancelledError:
+        raise shutting_down() from None
     except ClientDisconnect:
         raise invalid("the body was cut short") from None
     except ValueError as error:

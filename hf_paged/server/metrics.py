@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from hf_paged.server.accounting import Account
 from hf_paged.server.served_model import ServedModel
+from hf_paged.server.step_metrics import StepMetrics
 
 _SECONDS = [0.00015 * 1.5**power for power in range(35)]
 _DURATIONS = {  # In the order of `Durations`.
@@ -24,7 +25,6 @@ class Metrics:
     def __init__(self, model: ServedModel) -> None:
         self._model = model
         self._registry = registry = CollectorRegistry()
-        registry.register(self)
         self.requests = Counter("tgi_request_count", "Requests to generate", registry=registry)
         self._successes = Counter("tgi_request_success", "Requests that finished", registry=registry)
         self._failures = Counter("tgi_request_failure", "Requests that did not", ["err"], registry=registry)
@@ -34,6 +34,10 @@ class Metrics:
         self._input_length = self._lengths("input_length", "Tokens of a prompt", model.max_input_tokens)
         self._generated = self._lengths("generated_tokens", "Tokens of an output", model.max_total_tokens)
         self._max_new = self._lengths("max_new_tokens", "Tokens that an output may have", model.max_total_tokens)
+        self._skipped = self._lengths("skipped_tokens", "Tokens that were guessed right", model.max_total_tokens)
+        self._steps = StepMetrics(registry, _SECONDS)
+        model.engine.client.on_step = self._steps.record
+        registry.register(self)
 
     def record_success(self, account: Account) -> None:
         self._successes.inc()
@@ -42,6 +46,7 @@ class Metrics:
         for generation in account.generations:
             self._input_length.observe(len(generation.prompt))
             self._max_new.observe(generation.max_new_tokens)
+            self._skipped.observe(generation.num_guessed)
             for output in generation.outputs:
                 self._generated.observe(len(output.pieces))
 
@@ -76,8 +81,9 @@ class Metrics:
         ):
             yield CounterMetricFamily(name, meaning, value)
         for name in ("tgi_batch_inference_count", "tgi_batch_inference_success"):
-            steps = CounterMetricFamily(name, "Steps, which mix prompts and decoding", labels=["method"])
+            steps = CounterMetricFamily(name, "All steps, and those with a part of a prompt", labels=["method"])
             steps.add_metric(["decode"], stats.steps)
+            steps.add_metric(["prefill"], self._steps.num_prefills)
             yield steps
 
     def _lengths(self, name: str, meaning: str, limit: int) -> Histogram:

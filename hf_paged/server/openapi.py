@@ -16,11 +16,13 @@ _ERROR_SCHEMA = {
 }
 _ERRORS = {
     "401": "The API key is missing or wrong",
+    "404": "No such model or adapter is served",
     "413": "The body is too large",
     "415": "The body is not declared as JSON",
     "422": "The request is not valid",
     "424": "The engine failed",
     "429": "The server is full",
+    "503": "The server shut down first",
 }
 
 

@@ -1,14 +1,18 @@
 """Serving an app with uvicorn until a signal comes."""
 
+import asyncio
+import gc
 import json
 import logging
 import signal
 import socket
 from datetime import datetime, timezone
+from math import ceil
 from typing import Any
 
 import uvicorn
 
+from hf_paged.server.channel import FAREWELL_SECONDS
 from hf_paged.server.errors import logger
 
 _BACKLOG = 2048
@@ -22,12 +26,33 @@ def listen(address: str, port: int) -> socket.socket:
     return listener
 
 
+class _Server(uvicorn.Server):
+    """Ends the grace period itself. uvicorn would not wait for the requests that it cancels to send their errors."""
+
+    grace_seconds = 0
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        timer = asyncio.get_running_loop().call_later(self.grace_seconds, self._end_requests)
+        await super().shutdown(sockets)
+        timer.cancel()
+
+    def _end_requests(self) -> None:
+        if tasks := list(self.server_state.tasks):
+            logger.warning("The grace period is over; ending %d open request(s)", len(tasks))
+        for task in tasks:
+            task.cancel()
+
+
 def new_server(app: Any, grace_seconds: int) -> uvicorn.Server:
     # No access log: it would record query strings, where clients put keys and prompts by mistake.
-    settings = uvicorn.Config(
-        app, log_config=None, access_log=False, ws="none", backlog=_BACKLOG, timeout_graceful_shutdown=grace_seconds
+    last_seconds = grace_seconds + ceil(2 * FAREWELL_SECONDS)
+    server = _Server(
+        uvicorn.Config(
+            app, log_config=None, access_log=False, ws="none", backlog=_BACKLOG, timeout_graceful_shutdown=last_seconds
+        )
     )
-    return uvicorn.Server(settings)
+    server.grace_seconds = grace_seconds
+    return server
 
 
 def serve(app: Any, listener: socket.socket, grace_seconds: int) -> None:
@@ -36,7 +61,11 @@ def serve(app: Any, listener: socket.socket, grace_seconds: int) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     address, port = listener.getsockname()[:2]
-    logger.info("Listening on http://%s:%d", f"[{address}]" if ":" in address else address, port)
+    url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+    # A large body sets off a full collection, which would walk all of torch and transformers while everyone waits.
+    gc.collect()
+    gc.freeze()
+    logger.info("Listening on %s (a page to try it is at %s/ui)", url, url)
     server.run([listener])
 
 

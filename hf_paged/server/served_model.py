@@ -5,7 +5,11 @@ from typing import Any
 from hf_paged.config import PagedConfig
 from hf_paged.engine.engine import Engine
 from hf_paged.patching.patch import patch
+from hf_paged.server.adapters import Adapters
 from hf_paged.server.config import ServerConfig
+
+# Of one prompt, in a step for which other clients wait. A CPU computes a prompt about as fast in chunks of this size.
+_CPU_CHUNK_TOKENS = 64
 
 
 class ServedModel:
@@ -18,7 +22,10 @@ class ServedModel:
         self.engine.generate([])
 
         self.name: str = config.model_id or model.name_or_path or type(model).__name__
+        self.adapters = Adapters(self.engine, self.name, config.lora_adapters)
         self.device = model.device
+        if self.device.type == "cpu" and self.engine.config.max_batch_tokens is None:
+            self.engine.client.max_chunk = _CPU_CHUNK_TOKENS
         self.vocab_size: int = self.engine.snapshot().model.num_logits
         self.generation_config = model.generation_config
         eos = self.generation_config.eos_token_id

@@ -1,21 +1,22 @@
 """From a prompt and its options to a request for the engine."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from secrets import randbits
 from typing import Any
 
-from llguidance import LLMatcher
 from transformers import WatermarkLogitsProcessor
 
 from hf_paged.chat.penalties import CountPenalty, LogitBias, SharePenalty
+from hf_paged.decoding.grammar.matching import Grammar
 from hf_paged.decoding.repetition import RepetitionPenalty
 from hf_paged.engine.request import DetailedRequest, Details
 from hf_paged.lazy import lazy_property
 from hf_paged.server.config import ServerConfig
 from hf_paged.server.errors import check_at_most, invalid
-from hf_paged.server.grammar.masking import GrammarMask
 from hf_paged.server.options import Options
 from hf_paged.server.served_model import ServedModel
-from hf_paged.server.stops import StopTest
+from hf_paged.server.stops import BeamStopTest, StopTest
 from hf_paged.server.vocabulary import Vocabulary
 
 _COLDEST = 1e-10  # The lowest temperature. It is already as good as greedy, and a lower one could overflow float32.
@@ -38,35 +39,48 @@ class Translator:
     def prompt_ids(self, prompt: str | list[int], options: Options) -> list[int]:
         limit = self._model.max_input_tokens
         too_long = f"`inputs` must have at most {limit} tokens (the server's --max-input-tokens). Given:"
-        if isinstance(prompt, str) and not options.truncate and self._is_far_too_long(prompt, limit):
-            raise invalid(f"{too_long} more than {2 * limit}")
-        token_ids = self._vocabulary.encode(prompt, options.add_special_tokens) if isinstance(prompt, str) else prompt
-        if options.truncate:
-            check_at_most("truncate", options.truncate, limit, "--max-input-tokens")
-            token_ids = token_ids[-options.truncate :]
+        if count := options.truncate:
+            if count < 0:
+                count = max(1, min(limit, self._model.max_total_tokens - (options.max_new_tokens or 1)))
+            check_at_most(options.truncate_name, count, limit, "--max-input-tokens")
+            token_ids = self._vocabulary.last_tokens(prompt, options.add_special_tokens, count)
+        elif not isinstance(prompt, str):
+            token_ids = prompt
+        elif self._vocabulary.is_far_over(prompt, limit):
+            raise invalid(f"{too_long} more than {limit}")
+        else:
+            token_ids = self._vocabulary.encode(prompt, options.add_special_tokens)
         if not token_ids:
             raise invalid("`inputs` cannot be empty")
         if len(token_ids) > limit:
             raise invalid(f"{too_long} {len(token_ids)}")
         return token_ids
 
-    def request(self, prompt: list[int], options: Options, matcher: LLMatcher | None) -> DetailedRequest:
-        stop = StopTest(options.stop, self._vocabulary, prompt, options.num_beams > 1) if options.stop else None
+    def request(self, prompt: list[int], options: Options, grammar: Grammar | None) -> DetailedRequest:
+        if options.max_new_tokens == 0:  # Computing the prompt gives one token at no cost, and nobody will see it.
+            options = replace(options, max_new_tokens=1, num_outputs=1, num_beams=1, do_sample=False)
+        if grammar and (options.min_new_tokens or options.ignores_eos):
+            raise invalid("`min_tokens` and `ignore_eos` cannot be combined with a grammar, which decides the end")
+        stop = self._stop_test(prompt, options) if options.stop else None
         seed = randbits(64) if options.seed is None else options.seed
         return DetailedRequest(
             prompt,
-            Details(options.top_n, options.prompt_logprobs, must_fit=True, stop=stop),
+            Details(
+                options.top_n, options.prompt_logprobs, must_fit=True, stop=stop, prompt_top_n=options.prompt_top_n
+            ),
             seed=seed if options.do_sample else None,
             tokenizer=self._vocabulary,
-            logits_processor=self._processors(options, matcher),
+            logits_processor=self._processors(options),
+            adapter=options.adapter,
+            grammar=grammar,
             logprobs=options.logprobs,
             **self._fields(len(prompt), options),
         )
 
-    def _is_far_too_long(self, text: str, limit: int) -> bool:
-        """Judges a huge prompt by its start, because tokenizing megabytes takes seconds."""
-        num_characters = max(16 * limit, 4096)
-        return len(text) > num_characters and len(self._vocabulary.encode(text[:num_characters], False)) > 2 * limit
+    def _stop_test(self, prompt: list[int], options: Options) -> StopTest | BeamStopTest:
+        if options.num_beams > 1:
+            return BeamStopTest(options.stop, self._vocabulary)
+        return StopTest(options.stop, self._vocabulary, prompt, options.num_distinct)
 
     def _fields(self, prompt_length: int, options: Options) -> dict[str, Any]:
         fields = self._base_fields | {
@@ -80,9 +94,19 @@ class Translator:
             fields["max_length"] = prompt_length + max_new_tokens
         else:
             fields["max_new_tokens"] = max_new_tokens
+        if options.min_new_tokens > max_new_tokens:
+            raise invalid(f"`min_tokens` must be at most the {max_new_tokens} tokens that the answer may have")
+        if options.min_new_tokens:
+            fields["min_length"] = prompt_length + options.min_new_tokens
+        if options.stop_ids or options.ignores_eos:
+            self._check_tokens("stop_token_ids", options.stop_ids)
+            fields["eos_token_id"] = [*(() if options.ignores_eos else self._model.eos_ids), *options.stop_ids] or None
+        if options.num_beams > 1:
+            fields["length_penalty"] = options.length_penalty
         if options.do_sample:
             fields["temperature"] = max(options.temperature, _COLDEST)
             fields |= {"top_k": options.top_k, "top_p": options.top_p, "typical_p": options.typical_p}
+            fields["min_p"] = options.min_p or None
         if self._config.speculate and options.width == 1:
             fields["prompt_lookup_num_tokens"] = self._config.speculate
         return fields
@@ -98,7 +122,7 @@ class Translator:
             )
         return asked
 
-    def _processors(self, options: Options, matcher: LLMatcher | None) -> list[Any]:
+    def _processors(self, options: Options) -> list[Any]:
         """The logits processors, in TGI's order.
 
         The engine's own repetition penalty is not used where it would run before the watermark.
@@ -113,12 +137,13 @@ class Translator:
         if options.frequency_penalty or options.presence_penalty:
             processors.append(CountPenalty(options.frequency_penalty, options.presence_penalty))
         if options.logit_bias:
-            if (highest := max(options.logit_bias)) >= self._model.vocab_size:
-                raise invalid(f"`logit_bias` names token {highest}, but the model has {self._model.vocab_size} tokens")
+            self._check_tokens("logit_bias", options.logit_bias)
             processors.append(LogitBias(options.logit_bias, self._model.vocab_size))
-        if matcher:
-            processors.append(GrammarMask(matcher, options.num_distinct, self._model.eos_ids))
         return processors
+
+    def _check_tokens(self, name: str, token_ids: Iterable[int]) -> None:
+        if (highest := max(token_ids, default=0)) >= self._model.vocab_size:
+            raise invalid(f"`{name}` names token {highest}, but the model has {self._model.vocab_size} tokens")
 
     @lazy_property
     def _watermark(self) -> Any:

@@ -18,7 +18,7 @@ from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.step import Step
 from hf_paged.ops.reference import ReferenceOps
 from hf_paged.patching.requests import RequestTranslator
-from hf_paged.server.stops import StopTest
+from hf_paged.server.stops import BeamStopTest
 from hf_paged.server.vocabulary import Vocabulary
 
 PACKAGE = str(Path(hf_paged.__file__).parent)
@@ -125,7 +125,7 @@ def test_the_servers_beams_decode_only_their_newest_tokens():
     vocabulary, lengths = Vocabulary(byte_level_tokenizer(300)), []
     decode, stop = vocabulary.decode, vocabulary.encode("stop", False)
     vocabulary.decode = lambda token_ids, **options: lengths.append(len(token_ids)) or decode(token_ids, **options)
-    test = StopTest(["stop"], vocabulary, [70], is_beam_search=True)
+    test = BeamStopTest(["stop"], vocabulary)
     for step in range(100):  # The rows trade places at every step, and one of them ends by spelling the string.
         own = stop[step - 96] if step >= 96 else 70
         assert test(Step([own, 71] if step % 2 else [71, own], [1, 0])) == [step == 99, False]

@@ -5,7 +5,7 @@ import logging
 
 import pytest
 
-from hf_paged.server.grammar import masking
+from hf_paged.decoding.grammar import matching
 from hf_paged.server.routes.posts import POSTS
 from tests.server.byte_model import CONTEXT, byte_model, byte_tokenizer, saying
 from tests.server.live import read_until, serving
@@ -54,7 +54,7 @@ _BAD_VALUES = {
         {"type": "json", "value": {"enum": []}},
         {"type": "json", "value": {"$ref": "#"}},
         {"type": "json", "value": {"$ref": "#/nowhere"}},
-        {"type": "json", "value": {"type": "array", "uniqueItems": True}},
+        {"type": "json", "value": {"type": "array", "uniqueItems": True, "minItems": 2}},
         {"type": "json_schema", "value": {"name": "no schema"}},
     ],
 }
@@ -75,7 +75,6 @@ def test_a_bad_parameter_is_named(server, name):
         ("/generate_stream", {"decoder_input_details": True}, "when streaming"),
         ("/generate", {"num_beams": 2, "best_of": 2, "do_sample": True}, "`best_of`"),
         ("/generate", {"num_beams": 2, "top_n_tokens": 1}, "`top_n_tokens`"),
-        ("/generate", {"num_beams": 2, "grammar": saying("a")}, "`grammar`"),
     ],
 )
 def test_combinations(server, path, parameters, mention):
@@ -119,7 +118,7 @@ def test_nulls_and_unknown_keys_are_ignored(server):
         ({"messages": MESSAGES, "tool_choice": "required"}, "`tool_choice`", "tool_error"),
         ({"messages": MESSAGES, "tools": [TOOL], "tool_choice": "other"}, "`tool_choice`", "tool_error"),
         ({"messages": MESSAGES, "tools": [TOOL, TOOL]}, "same name", "tool_error"),
-        ({"messages": MESSAGES, "tools": [TOOL], "response_format": saying("a")}, "combined", "tool_error"),
+        ({"messages": MESSAGES, "tools": [TOOL], "functions": [TOOL["function"]]}, "combined", "tool_error"),
         ({"prompt": []}, "`prompt`", "validation"),
         ({"prompt": ["a", ""]}, "`prompt`", "validation"),
         ({"prompt": [5, 9999]}, "9999", "validation"),
@@ -140,7 +139,7 @@ def test_a_costly_grammar_is_refused_and_the_next_one_works(server):
 
 def test_a_grammar_that_turns_costly_fails_alone(server, monkeypatch):
     readings = iter([0.0] * 5 + [5.0])
-    monkeypatch.setattr(masking, "thread_time", lambda: next(readings))
+    monkeypatch.setattr(matching, "thread_time", lambda: next(readings))
     *tokens, last = server.generate_stream(grammar=saying("abcdef"))
     assert [event["token"]["text"] for event in tokens] == ["a", "b"]
     assert (last["error_type"], "too costly" in last["error"]) == ("validation", True)

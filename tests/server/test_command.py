@@ -63,16 +63,34 @@ def test_flags_that_depend_on_gpus():
     assert planned("--cuda-memory-fraction", "0.5")[0].paged_config(num_gpus=1).cache_memory == 0.45
     with pytest.raises(UserError, match="--sharded false"):
         planned("--sharded", "false", "--num-shard", "2")[0].num_shard(num_gpus=2)
-    with pytest.raises(UserError, match="--cuda-graphs 0"):
-        planned("--cuda-graphs", "0")[0].paged_config(num_gpus=1)
+    assert planned("--cuda-graphs", "0")[0].paged_config(num_gpus=1).cuda_graphs is False
+    plan, (notice,) = planned("--cuda-graphs", "1,2,4")
+    assert plan.paged_config(num_gpus=1).cuda_graphs
+    assert "--cuda-graphs has no effect" in notice
+
+
+def test_quantization_flags():
+    plan, _ = planned("--kv-cache-dtype", "int8", QUANTIZE="int4")
+    assert (plan.quantize, plan.paged_config(num_gpus=0).kv_cache_dtype) == ("int4", "int8")
+    assert planned("--quantize", "eetq")[0].quantize == "int8"
+
+
+def test_adapters_in_tgis_syntax():
+    plan, _ = planned("--lora-adapters", "a/b.1, c/d@v2", "--lora-adapters", "e=/f,g=h/i@v3")
+    expected = [("a/b.1", "a/b.1", None), ("c/d", "c/d", "v2"), ("e", "/f", None), ("g", "h/i", "v3")]
+    assert [adapter[:3] for adapter in plan.adapters] == expected
+    with pytest.raises(UserError, match="cannot be sharded"):
+        planned("--lora-adapters", "a/b", "--num-shard", "2")[0].num_shard(num_gpus=2)
 
 
 @pytest.mark.parametrize(
     ("flags", "environment", "mention"),
     [
-        (["--quantize", "awq"], {}, "--quantize is not supported"),
+        (["--quantize", "awq"], {}, "--quantize cannot be 'awq': it must be one of int8, int4"),
+        (["--kv-cache-dtype", "fp8_e5m2"], {}, "one of int8"),
         (["--ngrok"], {}, "--ngrok is not supported"),
-        ([], {"LORA_ADAPTERS": "a/b"}, "LORA_ADAPTERS is not supported"),
+        ([], {"LORA_ADAPTERS": "a=b,a=c"}, "two adapters are named 'a'"),
+        (["--lora-adapters", "a="], {}, "NAME=PATH"),
         ([], {"MAX_BEST_OF": "two"}, "MAX_BEST_OF cannot be 'two'"),
         ([], {"MODEL_ID": ""}, "--model-id"),
         ([], {"API_KEY": ""}, "api_key is empty"),

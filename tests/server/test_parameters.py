@@ -76,7 +76,7 @@ def test_equals_stock(server, stock, parameters, settings):
 
 def test_truncate_keeps_the_end(server, stock):
     long = "x" * 2 * CONTEXT + PROMPT
-    expected = stock_ids(stock, TOKENIZER(long).input_ids[-7:], max_new_tokens=5)
+    expected = stock_ids(stock, [TOKENIZER.bos_token_id, *TOKENIZER(long).input_ids[-6:]], max_new_tokens=5)
     assert ids_of(server.generate(long, truncate=7, max_new_tokens=5, details=True)) == expected
 
 

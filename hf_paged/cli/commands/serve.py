@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from hf_paged import server
+from hf_paged.cli.adapter_flag import load_adapters
 from hf_paged.cli.launch_plan import LaunchPlan
 from hf_paged.cli.launcher_flags import add_flags, read_flags
 from hf_paged.cli.loading import load_model, load_tokenizer
@@ -38,7 +39,7 @@ def run(arguments: argparse.Namespace) -> int:
     paged_config = plan.paged_config(num_gpus)
     return run_sharded(
         plan.num_shard(num_gpus),
-        lambda tp_size: load_model(plan.model_id, plan.dtype, paged_config, tp_size, **plan.where),
+        lambda tp_size: load_model(plan.model_id, plan.dtype, paged_config, tp_size, plan.quantize, **plan.where),
         lambda model: _lead(model, plan, notices),
     )
 
@@ -49,6 +50,7 @@ def _lead(model: Any, plan: LaunchPlan, notices: list[str]) -> int:
     running.configure_logging(plan.log_level, plan.logs_json)
     for notice in notices:
         running.logger.warning(notice)
+    load_adapters(model, plan.adapters, plan.where.get("cache_dir"))
     tokenizer = load_tokenizer(plan.model_id, **plan.where)
     if plan.chat_template:
         tokenizer.chat_template = plan.chat_template

@@ -1,15 +1,15 @@
 """Checking a JSON body against its schema."""
 
-import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictFloat, StrictInt, ValidationError, model_validator
 
+from hf_paged.chat.constraints import format_grammar
 from hf_paged.server.errors import invalid
-from hf_paged.server.grammar import notation
-
-_SMALL_BYTES = 1 << 14  # A body this small is checked on the event loop, which is quicker than waking a thread.
+from hf_paged.server.workers import SMALL_BYTES, Workers
 
 Item = TypeVar("Item")
 # Validation stops at a list's first bad item, or a huge list would build an error for every item.
@@ -33,19 +33,25 @@ class Body(BaseModel):
     def _without_nulls(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             raise ValueError("it must be a JSON object")
-        return {name: data[name] for name in cls.model_fields if data.get(name) is not None}
+        cls.check_unknown(data)
+        return {key: data[key] for key in _keys(cls) if data.get(key) is not None}
+
+    @classmethod
+    def check_unknown(cls, data: dict[str, Any]) -> None:
+        """Refuses those of the other keys that must not be ignored."""
+
+
+@cache
+def _keys(body: type[Body]) -> list[str]:
+    return [field.alias or name for name, field in body.model_fields.items()]
 
 
 class Grammar(Body):
     type: Literal["regex", "json", "json_object", "json_schema"]
     value: Any
 
-    def in_notation(self, name: str) -> str:
-        if self.type == "regex":
-            return notation.from_regex(self.value, name)
-        if self.type == "json_schema":
-            return notation.from_schema(self.value.get("schema") if isinstance(self.value, dict) else None, name)
-        return notation.from_schema(self.value, name)
+    def in_notation(self, name: str) -> str | None:
+        return format_grammar({"type": "json" if self.type == "json_object" else self.type, "value": self.value}, name)
 
 
 Parsed = TypeVar("Parsed", bound=Body)
@@ -57,12 +63,14 @@ class Payload:
 
     data: Any
     num_bytes: int
+    readers: Workers
 
     async def parse(self, schema: type[Parsed]) -> Parsed:
-        if self.num_bytes <= _SMALL_BYTES:
-            return _parse(schema, self.data)
-        # This avoids the tokenizer's threads, so that an overloaded server can still answer 429 promptly.
-        return await asyncio.to_thread(_parse, schema, self.data)
+        return await self.work_on(_parse, schema, self.data)
+
+    async def work_on(self, work: Callable[..., Item], *arguments: Any) -> Item:
+        """For work that grows with the body. A small one's is done at once, which is quicker than waking a thread."""
+        return work(*arguments) if self.num_bytes <= SMALL_BYTES else await self.readers.run(work, *arguments)
 
 
 def _parse(schema: type[Parsed], data: Any) -> Parsed:

@@ -1,11 +1,12 @@
 """TGI's own routes: `/`, `/generate` and `/generate_stream`."""
 
+from dataclasses import replace
 from math import inf
 from operator import attrgetter
 from typing import Any
 
 from hf_paged.server.accounting import Account
-from hf_paged.server.channel import Channel, finite, to_json
+from hf_paged.server.channel import Channel, finite, to_json, to_long_json
 from hf_paged.server.generation import Generation, run, run_to_end
 from hf_paged.server.routes.bodies import Payload
 from hf_paged.server.routes.native_bodies import GenerateBody, Parameters, RootBody
@@ -18,26 +19,36 @@ async def root(service: Service, payload: Payload, channel: Channel) -> None:
     """Generate, streamed or not. The reply is an array of one, and starts with the prompt unless told otherwise."""
     with service.account() as account:
         body = await payload.parse(RootBody)
-        await _answer(service, account, body, channel, is_stream=body.stream, is_root=True)
+        await _answer(service, account, payload, body, channel, is_stream=body.stream, is_root=True)
 
 
 async def generate(service: Service, payload: Payload, channel: Channel) -> None:
     """Generate, and reply once."""
     with service.account() as account:
-        await _answer(service, account, await payload.parse(GenerateBody), channel, is_stream=False, is_root=False)
+        body = await payload.parse(GenerateBody)
+        await _answer(service, account, payload, body, channel, is_stream=False, is_root=False)
 
 
 async def generate_stream(service: Service, payload: Payload, channel: Channel) -> None:
     """Generate, with a server-sent event for each token."""
     with service.account() as account:
-        await _answer(service, account, await payload.parse(GenerateBody), channel, is_stream=True, is_root=False)
+        body = await payload.parse(GenerateBody)
+        await _answer(service, account, payload, body, channel, is_stream=True, is_root=False)
 
 
 async def _answer(
-    service: Service, account: Account, body: GenerateBody, channel: Channel, *, is_stream: bool, is_root: bool
+    service: Service,
+    account: Account,
+    payload: Payload,
+    body: GenerateBody,
+    channel: Channel,
+    *,
+    is_stream: bool,
+    is_root: bool,
 ) -> None:
     parameters = body.parameters
-    options = parameters.options(service.config, is_stream)
+    adapter = service.model.adapters.by_id(parameters.adapter_id)
+    options = replace(await payload.work_on(parameters.options, service.config, is_stream), adapter=adapter)
     has_prompt = is_root if parameters.return_full_text is None else parameters.return_full_text
     with service.slots(options.width):
         (generation,) = await service.prepare(account, [body.inputs], options)
@@ -56,7 +67,7 @@ async def _answer(
         await channel.close_stream(writer.event(piece))
     else:
         headers = account.reply_headers()
-        text = await service.off_loop(writer.reply) if parameters.has_details else writer.reply()
+        text = await service.writers.run(writer.reply) if parameters.has_details else writer.reply()
         await channel.reply(f"[{text}]" if is_root else text, headers)
 
 
@@ -95,7 +106,7 @@ class _Writer:
                 reply["details"]["best_of_sequences"] = [
                     {"generated_text": self._prefix + other.text, **self._details(other)} for other in others
                 ]
-        return to_json(reply)
+        return to_long_json(reply) if self._parameters.has_details else to_json(reply)
 
     def _summary(self, output: Transcript) -> dict[str, Any]:
         return {

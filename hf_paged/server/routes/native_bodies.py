@@ -55,14 +55,12 @@ class Parameters(Body):
         do_sample = self.do_sample or self.temperature != 1 or bool(self.top_k or self.top_p or self.typical_p)
         has_rivals, has_beams = self.best_of > 1, self.num_beams > 1
         for is_broken, rule in (
-            (self.adapter_id, "`adapter_id` is not supported; merge the adapter into the model and serve that"),
             (has_rivals and not do_sample, "`best_of` above 1 needs sampling; set `do_sample`"),
             (has_rivals and self.seed is not None, "`seed` must not be set when `best_of` is above 1"),
             (has_rivals and is_stream, "`best_of` must be 1 when streaming"),
             (self.decoder_input_details and is_stream, "`decoder_input_details` must be false when streaming"),
             (has_beams and has_rivals, "`best_of` must be 1 when `num_beams` is above 1"),
             (has_beams and self.top_n_tokens, "`top_n_tokens` must be 0 when `num_beams` is above 1"),
-            (has_beams and self.grammar, "`grammar` must not be set when `num_beams` is above 1"),
         ):
             if is_broken:
                 raise invalid(rule)

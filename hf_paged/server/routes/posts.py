@@ -8,9 +8,10 @@ from hf_paged.server.errors import invalid
 from hf_paged.server.routes import native
 from hf_paged.server.routes.bodies import Body, Payload
 from hf_paged.server.routes.chat import chat
+from hf_paged.server.routes.chat_bodies import ChatBody
 from hf_paged.server.routes.completions import completions
 from hf_paged.server.routes.native_bodies import GenerateBody, RootBody, TokenizeBody
-from hf_paged.server.routes.openai_bodies import ChatBody, CompletionBody
+from hf_paged.server.routes.openai_bodies import CompletionBody
 from hf_paged.server.routes.tokenizing import chat_tokenize, tokenize
 from hf_paged.server.service import Service
 

@@ -46,10 +46,21 @@ def status_routes(service: Service) -> APIRouter:
             "docker_label": None,
         }
 
+    def described(name: str) -> dict[str, Any]:
+        parent = {} if name == model.name else {"parent": model.name}
+        return {"id": name, "object": "model", "created": 0, "owned_by": model.name, **parent}
+
     @router.get("/v1/models")
     async def models() -> dict[str, Any]:
-        """The one model, as OpenAI lists them."""
-        return {"object": "list", "data": [{"id": model.name, "object": "model", "created": 0, "owned_by": model.name}]}
+        """The model and its adapters, as OpenAI lists them."""
+        return {"object": "list", "data": [described(name) for name in (model.name, *model.adapters.names)]}
+
+    @router.get("/v1/models/{name:path}", responses={404: {"description": "No such model is served"}})
+    async def one_model(name: str) -> dict[str, Any]:
+        """The model or one of its adapters."""
+        if name not in (model.name, *model.adapters.names):
+            raise model.adapters.unknown(name)
+        return described(name)
 
     @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:

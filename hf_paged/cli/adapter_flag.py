@@ -1,0 +1,44 @@
+"""`--lora-adapters`, in TGI's syntax."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hf_paged.cli.parsing import UserError
+
+
+class Adapter(NamedTuple):
+    name: str
+    source: str  # A name on the Hub, or a folder.
+    revision: str | None
+    peft_name: str  # PEFT makes it a module's name, which cannot have the dots of a name on the Hub.
+
+
+def read_adapters(text: str) -> list[Adapter]:
+    adapters: list[Adapter] = []
+    for entry in filter(None, map(str.strip, text.split(","))):
+        name, has_source, source = entry.partition("=")
+        source, revision = source if has_source else name, None
+        if "@" in source and not Path(source).exists():
+            source, _, revision = source.rpartition("@")
+        name = name if has_source else source
+        if not (name and source) or revision == "":
+            raise ValueError("each adapter must be ID or NAME=PATH, with an optional @REVISION")
+        if any(name == other.name for other in adapters):
+            raise ValueError(f"two adapters are named {name!r}")
+        adapters.append(Adapter(name, source, revision, f"served_{len(adapters):04}"))
+    return adapters
+
+
+def load_adapters(model: Any, adapters: list[Adapter], cache_dir: str | None) -> None:
+    if adapters and find_spec("peft") is None:
+        raise UserError("--lora-adapters needs PEFT; run: pip install peft")
+    for adapter in adapters:
+        where = {key: value for key, value in (("revision", adapter.revision), ("cache_dir", cache_dir)) if value}
+        try:
+            report = model.load_adapter(adapter.source, adapter.peft_name, adapter_kwargs=where)
+        except Exception as error:  # PEFT, safetensors and the Hub each have errors of their own.
+            raise UserError(f"cannot load the adapter {adapter.source!r}: {error}") from error
+        # transformers only warns of these, and would serve the adapter with random or missing parts.
+        if faults := [*getattr(report, "missing_keys", ()), *getattr(report, "unexpected_keys", ())]:
+            raise UserError(f"the adapter {adapter.source!r} does not fit this model, starting with {min(faults)}")

@@ -1,1 +1,0 @@
-"""Constrained decoding, by llguidance."""
