@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hf_paged.config import PagedConfig
     from hf_paged.diagnostics.explain import explain
     from hf_paged.engine.request import Request, Result, Score
+    from hf_paged.integrations.batch_generator import BatchGenerator
     from hf_paged.patching.enabling import disable, enable
     from hf_paged.patching.patch import AutoModelForCausalLM, patch, quantize, unpatch
     from hf_paged.patching.pipelines import pipeline
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AutoModelForCausalLM",
     "AutoTokenizer",
+    "BatchGenerator",
     "PagedConfig",
     "PagedKVCache",
     "Request",
@@ -38,6 +40,7 @@ __all__ = [
 _HOMES = {
     "AutoModelForCausalLM": "hf_paged.patching.patch",
     "AutoTokenizer": "transformers",
+    "BatchGenerator": "hf_paged.integrations.batch_generator",
     "PagedConfig": "hf_paged.config",
     "PagedKVCache": "hf_paged.runner.kv_cache",
     "Request": "hf_paged.engine.request",

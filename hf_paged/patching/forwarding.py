@@ -6,8 +6,9 @@ from typing import Any
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from hf_paged.config import PagedConfig
 from hf_paged.patching.patch import load_patched, patch_if_served
+
+_replaced: dict[tuple[type, str], Any] = {}  # What transformers' classes had before it was set through a stand-in.
 
 
 def is_causal_lm(cls: Any) -> bool:
@@ -26,7 +27,8 @@ class _Alias(type):
         if (stock := _stock(cls)) is None:
             return super().__call__(*args, **kwargs)
         paged_config = kwargs.pop("paged_config", None)
-        return _patched(stock(*args, **kwargs), paged_config)
+        patch_if_served(model := stock(*args, **kwargs), paged_config)
+        return model
 
     def __instancecheck__(cls, instance: Any) -> bool:
         return type.__instancecheck__(_stock(cls) or cls, instance)
@@ -34,12 +36,22 @@ class _Alias(type):
     def __subclasscheck__(cls, subclass: type) -> bool:
         return type.__subclasscheck__(_stock(cls) or cls, subclass)
 
-    # Replacing a method must reach the models.
     def __setattr__(cls, name: str, value: Any) -> None:
-        type.__setattr__(_stock(cls) or cls, name, value)
+        """Replacing a method must reach the models."""
+        if (stock := _stock(cls)) is None or name in vars(cls):
+            return super().__setattr__(name, value)
+        if name in vars(stock):
+            _replaced.setdefault((stock, name), vars(stock)[name])
+        setattr(stock, name, value)
 
     def __delattr__(cls, name: str) -> None:
-        type.__delattr__(_stock(cls) or cls, name)
+        """`mock.patch` takes a method of a stand-in for an inherited one, so it undoes its change by deleting."""
+        if (stock := _stock(cls)) is None or name in vars(cls):
+            super().__delattr__(name)
+        elif (stock, name) in _replaced:
+            setattr(stock, name, _replaced.pop((stock, name)))
+        else:
+            delattr(stock, name)
 
 
 @cache
@@ -61,8 +73,3 @@ def patching_class(stock: Any) -> type:
 
 def _stock(cls: type) -> Any:
     return vars(cls).get("_alias_of")
-
-
-def _patched(model: Any, paged_config: PagedConfig | None) -> Any:
-    patch_if_served(model, paged_config)
-    return model

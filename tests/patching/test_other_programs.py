@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -63,7 +64,7 @@ def test_a_forwarded_class_quantizes(checkpoint, is_enabled):
     assert not ours.logits.equal(stock_model()(torch.tensor(PROMPTS[:1])).logits)
 
 
-def test_a_forwarded_class_stands_for_stocks(monkeypatch):
+def test_a_forwarded_class_stands_for_stocks():
     cls, stock = hf_paged.LlamaForCausalLM, stock_model()
     assert isinstance(stock, cls)
     assert issubclass(type(stock), cls)
@@ -71,8 +72,10 @@ def test_a_forwarded_class_stands_for_stocks(monkeypatch):
     assert pickle.loads(pickle.dumps(cls)) is cls
     assert hasattr(cls(stock.config), "engine")
     assert hasattr(hf_paged.GPT2LMHeadModel(stock_model("gpt2").config), "engine")
-    monkeypatch.setattr(cls, "greeting", "hello", raising=False)
-    assert stock.greeting == "hello"
+    forward = type(stock).forward
+    with mock.patch.object(cls, "forward", lambda _: "replaced"):
+        assert stock() == "replaced"
+    assert type(stock).forward is forward
 
 
 def test_a_subclass_of_a_forwarded_class_loads_as_itself(checkpoint):
