@@ -2,7 +2,10 @@
 
 import copy
 import random
+import runpy
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -224,6 +227,20 @@ def test_a_bad_pair_is_named_before_anything_runs(small_engine, pair, message):
 @pytest.fixture(scope="module")
 def small_engine():
     return patched(stock_model("opt", max_position_embeddings=64), num_blocks=2).engine
+
+
+def test_the_example(stock, checkpoint, monkeypatch, capsys):
+    path = str(Path(__file__).parents[2] / "examples/evaluate.py")
+    monkeypatch.setattr(sys, "argv", [path, checkpoint])
+    variables = runpy.run_path(path, run_name="__main__")
+    first, *_, last = capsys.readouterr().out.splitlines()
+    totals = [
+        stock_logprobs(stock, context + answer)[range(-len(answer), 0), answer].sum()
+        for context, answer in variables["pairs"][:3]
+    ]
+    assert first.endswith(f"({max(totals):.2f})")
+    num_computed, _, num_tokens, *_ = last.split()
+    assert 3 * int(num_computed) < int(num_tokens)
 
 
 def echo(prompt, top_n, **fields):

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 
@@ -79,6 +81,17 @@ def test_the_limit_of_any_group_around_the_process_counts(tmp_path, limited, ent
         (folder / limit_file).write_text({limited: "5000", "elsewhere": "1"}.get(group, "9000"))
         (folder / "memory.stat").write_text(f"{used} 1000\n")
     assert free_host_bytes(tmp_path, tmp_path / "membership") == 4000
+
+
+@pytest.mark.parametrize("limited", ["", "outer", "outer/own"])
+def test_the_pool_fits_the_limit_of_a_group_around_the_process(tmp_path, monkeypatch, limited):
+    (tmp_path / "membership").write_text("0::/outer/own\n")
+    (tmp_path / "outer/own").mkdir(parents=True)
+    (tmp_path / limited / "memory.max").write_text(f"{64 << 20}\n")
+    in_group = partial(free_host_bytes, tmp_path, tmp_path / "membership")
+    monkeypatch.setattr("hf_paged.runner.sizing.free_host_bytes", in_group)
+    engine = model_pair()[1].engine
+    assert 16 << 20 < engine.stats().blocks_total * engine.cache.layout.block_bytes <= 64 << 20
 
 
 def test_a_step_that_runs_out_of_memory_is_made_smaller():
