@@ -1,5 +1,6 @@
 """`--lora-adapters`, in TGI's syntax."""
 
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,9 +37,11 @@ def load_adapters(model: Any, adapters: list[Adapter], cache_dir: str | None) ->
     for adapter in adapters:
         where = {key: value for key, value in (("revision", adapter.revision), ("cache_dir", cache_dir)) if value}
         try:
-            report = model.load_adapter(adapter.source, adapter.peft_name, adapter_kwargs=where)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Already found a `peft_config`")  # Several adapters are the point.
+                report = model.load_adapter(adapter.source, adapter.peft_name, adapter_kwargs=where)
         except Exception as error:  # PEFT, safetensors and the Hub each have errors of their own.
             raise UserError(f"cannot load the adapter {adapter.source!r}: {error}") from error
         # transformers only warns of these, and would serve the adapter with random or missing parts.
         if faults := [*getattr(report, "missing_keys", ()), *getattr(report, "unexpected_keys", ())]:
-            raise UserError(f"the adapter {adapter.source!r} does not fit this model, starting with {min(faults)}")
+            raise UserError(f"the adapter {adapter.source!r} is not a plain LoRA for this model: see {min(faults)}")

@@ -35,6 +35,7 @@ class Vocabulary:
         self._backend = tokenizer.backend_tokenizer if is_plain else None
         self._unmarked_ends = {each for each in eos_ids if 0 <= each < len(tokenizer)} - self.special_texts.keys()
         self.special_texts |= {token_id: self.decode([token_id], False) for token_id in self._unmarked_ends}
+        self._anchor_text = self.decode(self._anchor, True)
         self._token_texts = TokenTexts(tokenizer)
         self.text_of = cache(self._text_of)
         self.bytes_of = cache(self._bytes_of)
@@ -102,7 +103,7 @@ class Vocabulary:
         """A token's text as it would read in the middle of a sentence, with any leading space."""
         if token_id in self.special_texts:
             return self.special_texts[token_id]
-        return self.decode([*self._anchor, token_id], True).removeprefix(self.decode(self._anchor, True))
+        return self.decode([*self._anchor, token_id], skip_special_tokens=True).removeprefix(self._anchor_text)
 
     def _bytes_of(self, token_id: int) -> bytes:
         """What a token adds to a text in UTF-8, which may be a part of a character."""

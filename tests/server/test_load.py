@@ -169,6 +169,7 @@ def test_a_failure_in_a_stream_is_an_event(server, path):
         gate.error = RuntimeError("planted")
         gate.open()
         events = events_of(pending.result())
+    assert sum(count for name, count in server.metrics().items() if name.startswith("tgi_batch_inference_fail")) > 0
     message = "Request failed during generation: RuntimeError: planted"
     if path == "/generate_stream":
         assert events[-1] == {"error": message, "error_type": "generation"}

@@ -150,6 +150,11 @@ def test_metrics_have_tgis_names(server):
         "tgi_request_max_new_tokens_sum": 6,
         "tgi_request_input_length_sum": 2 * len(TOKENIZER(prompt).input_ids),
         'tgi_batch_inference_count{method="decode"}': 6,
+        'tgi_batch_inference_count{method="prefill"}': 2,
+        'tgi_batch_inference_duration_count{method="prefill"}': 2,
+        'tgi_batch_forward_duration_count{method="decode"}': 4,
+        "tgi_batch_next_size_sum": 2,
+        "tgi_request_skipped_tokens_count": 2,
         "hf_paged_prefix_hit_tokens_total": 32,
         "hf_paged_preemptions_total": 0,
     }

@@ -9,6 +9,7 @@ import pytest
 
 from tests.server.byte_model import byte_model, byte_tokenizer, stock_text
 from tests.server.live import serving
+from tests.server.lora import save_adapters, with_adapters
 
 pytestmark = pytest.mark.slow
 
@@ -17,7 +18,9 @@ def test_schemathesis_finds_no_server_error(tmp_path):
     pytest.importorskip("schemathesis")
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = "{{ messages[-1].content[-20:] }}:"  # Any role passes, so requests reach the engine.
-    with serving(byte_model(), tokenizer, max_total_tokens=96) as server:
+    model = byte_model()
+    adapters = with_adapters(model, save_adapters(tmp_path, "0", "1")[0])  # Names that a fuzzer soon tries.
+    with serving(model, tokenizer, max_total_tokens=96, **adapters) as server:
         command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
         options = ["--checks", "not_a_server_error", "--max-examples", "40", "--seed", "0"]
         options += ["--suppress-health-check", "all", "--request-timeout", "120", "--phases", "coverage,fuzzing"]

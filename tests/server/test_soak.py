@@ -1,4 +1,7 @@
-"""Ten minutes of mixed traffic, with random disconnects and bad requests. SOAK_SECONDS sets another length."""
+"""Ten minutes of mixed traffic over two adapters and the base model, with random disconnects and bad requests.
+
+SOAK_SECONDS sets another length.
+"""
 
 import json
 import os
@@ -12,7 +15,10 @@ import pytest
 
 from tests.server.byte_model import saying, stock_text
 from tests.server.live import launched, wait_until
+from tests.server.lora import save_adapters
 
+_ADAPTERS = ("one", "two")
+_TOOLS = [{"type": "function", "function": {"name": "clock"}}]
 _NUM_CLIENTS = 4
 _MEAN_PAUSE_SECONDS = 0.5
 _MAX_GROWTH_BYTES = 8 << 20
@@ -28,14 +34,18 @@ def random_request(rng):
             {"grammar": saying(str(rng.random()))},
         ]
     )
-    length = rng.randrange(1, 40)
-    openai = {"max_tokens": length, "n": rng.randrange(1, 4), "stream": rng.random() < 0.5}
+    length, adapter = rng.randrange(1, 40), rng.choice([None, *_ADAPTERS])
+    parameters["adapter_id"] = adapter
+    extra = rng.choice([{}, {"use_beam_search": True, "stop": "ab"}, {"top_k": 5, "min_p": 0.1}])
+    chat = rng.choice([{}, {"logprobs": True}, {"tools": _TOOLS, "tool_prompt": "Go", "truncate_prompt_tokens": 99}])
+    scoring = rng.choice([{}, {"echo": True, "logprobs": 0 if "use_beam_search" in extra else 2}])
+    openai = extra | {"model": adapter, "max_tokens": length, "n": rng.randrange(1, 4), "stream": rng.random() < 0.5}
     return rng.choice(
         [
             ("/generate", {"inputs": inputs, "parameters": parameters | {"max_new_tokens": length}}),
             ("/generate_stream", {"inputs": inputs, "parameters": parameters | {"max_new_tokens": length}}),
-            ("/v1/completions", {"prompt": [inputs, "Hello"], **openai}),
-            ("/v1/chat/completions", {"messages": [{"role": "user", "content": inputs}], **openai}),
+            ("/v1/completions", {"prompt": [inputs, "Hello"], **openai, **scoring}),
+            ("/v1/chat/completions", {"messages": [{"role": "user", "content": inputs}], **openai, **chat}),
         ]
     )
 
@@ -75,7 +85,8 @@ def test_soak(checkpoint, stock, tmp_path):
     seconds, log = float(os.environ.get("SOAK_SECONDS", 600)), tmp_path / "log"
     # A cache this small is soon full, so it stops growing, and requests get preempted.
     flags = ["--model-id", checkpoint, "--hostname", "127.0.0.1", "--max-batch-total-tokens", "320"]
-    with launched(log, *flags) as server:
+    adapters, stocks = save_adapters(tmp_path, *_ADAPTERS)
+    with launched(log, *flags, "--lora-adapters", adapters) as server:
         process, actions, sizes = psutil.Process(server.process.pid), Counter(), []
         for tenth in range(10):
             actions += run_traffic(server, seconds / 10, tenth * _NUM_CLIENTS)
@@ -88,5 +99,7 @@ def test_soak(checkpoint, stock, tmp_path):
         assert metrics["tgi_request_count"] == metrics["tgi_request_success"] + sum(outcomes.values())
         assert outcomes.keys() == {'tgi_request_failure{err="dropped"}', 'tgi_request_failure{err="validation"}'}
         assert sizes[-1] - sizes[2] < _MAX_GROWTH_BYTES  # The first three tenths are the warm-up.
-        assert server.generate(max_new_tokens=20)["generated_text"] == stock_text(stock, "Hello", max_new_tokens=20)
+        for name, model in {None: stock, **stocks}.items():
+            answer = server.generate(adapter_id=name, max_new_tokens=20)["generated_text"]
+            assert answer == stock_text(model, "Hello", max_new_tokens=20)
     assert not [line for line in log.read_text().splitlines() if "ERROR" in line or "Traceback" in line]
