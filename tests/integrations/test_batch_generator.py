@@ -53,7 +53,7 @@ def test_numpys_columns_and_gaps(generator):
 def test_a_bad_batch_leaves_it_usable_and_a_pickle_holds_no_model(generator):
     with pytest.raises(ValueError, match=r'row 0 of the batch: .*"city", but the columns are "id"'):
         generator({"id": [1]})
-    with pytest.raises(ValueError, match="row 1 of the batch: .*num_return_sequences"):
+    with pytest.raises(ValueError, match=r"row 1 of the batch: .*num_return_sequences"):
         generator({"id": [1, 2], "city": ["a", "b"], "num_return_sequences": [1, 2]})
     with pytest.raises(ValueError, match="batched=True"):
         generator({"id": "1", "city": "a"})
@@ -103,8 +103,12 @@ def local_ray():
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # On any system this keeps Ray to the loopback address.
         patch.setenv("PYTHONPATH", str(EXAMPLES.parent))
+        # Without this file Ray asks the cloud providers' metadata services where it runs, even with statistics off.
+        Path(folder, "ray_bootstrap_config.yaml").write_text("{}")
+        patch.setenv("HOME", folder)
         import ray
 
+        assert ray.util.get_node_ip_address() == "127.0.0.1"
         ray.init(
             address="local",
             num_cpus=3,
