@@ -17,6 +17,7 @@ _OTHER_SPELLINGS = {
     "stop_sequences": "stop_strings",
     "n": "num_return_sequences",
     "max_length": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
 }
 _ROLES = ("system", "user", "assistant", "tool")
 _OTHER_ROLES = {"human": "user", "gpt": "assistant"}

@@ -26,7 +26,7 @@ def plan(row: Row, position: int | str, instructions: Instructions) -> Task:
     values = {name: value for name, value in row.fields.items() if name not in used and value not in (None, "")}
     rest = Row(row.place, values, row.is_from_table)
     own = _own_settings(rest)
-    read = {*SETTINGS, _LIMIT, *(() if template else ("prompt", "messages"))}
+    read = {*SETTINGS, "prompt", "messages"} | (set() if "max_new_tokens" in values else {_LIMIT})
     # A "tools" or "response_format" of another form is the user's own, and is only copied.
     tools = structured(rest, "tools")
     if isinstance(tools, list) and all(isinstance(each, dict) for each in tools):
@@ -76,9 +76,7 @@ def _prompt_or_messages(row: Row, instructions: Instructions) -> tuple[str | Non
 
 def _own_settings(row: Row) -> dict[str, Any]:
     values, spellings = dict(row.fields), {}
-    if _LIMIT in values:
-        if "max_new_tokens" in values:
-            raise row.error(f'a row has "max_new_tokens" or "{_LIMIT}", not both; remove one')
+    if _LIMIT in values and "max_new_tokens" not in values:
         values["max_new_tokens"], spellings["max_new_tokens"] = values[_LIMIT], _LIMIT
     if row.is_from_table and isinstance(stops := structured(row, "stop_strings"), list):
         values["stop_strings"] = stops

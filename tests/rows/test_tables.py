@@ -59,6 +59,13 @@ def test_an_older_encoding_is_named_and_not_guessed():
         rows_of(data, "a.csv", encoding="klingon")
 
 
+def test_tsv_may_have_no_quoting():
+    prompts = ['"Hi" she said', '"open', "plain", '"whole"']
+    assert prompts_of("\n".join(f"1\t{cell}" for cell in ["prompt", *prompts]).encode(), "a.tsv") == prompts
+    with pytest.raises(JobError, match="line 4: a cell opens with a quote"):
+        rows_of(b'id\tprompt\n1\t"Two\nlines"\n2\t"open', "a.tsv")
+
+
 def test_a_column_without_a_name_keeps_its_cells():
     assert rows_of(b",prompt\n0,a", "a.csv") == [{"column 1": "0", "prompt": "a"}]
 

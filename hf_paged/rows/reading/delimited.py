@@ -5,7 +5,7 @@ The parser is Python's, in its strict mode. pyarrow's takes all rows after an un
 
 import csv
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -54,6 +54,7 @@ class DelimitedTable:
         self._header = header if len(header.cells) > 1 else header._replace(delimiter=_ONE_COLUMN)
         # A program that writes "id, prompt" puts a space before every other cell too.
         self._is_spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+        self._has_quoting = self._header.delimiter != "\t" or not self._are_quotes_text()
         above = [line for each in samples for line in each if line.delimiter == header.delimiter and line < header]
         self.notes = [f"{file.name}: the header is on line {header.number}; all above it is left out"] if above else []
 
@@ -61,7 +62,7 @@ class DelimitedTable:
         names = [cell.strip() for cell in self._header.cells]
         if self._is_spaced:
             names = [name.strip('"') for name in names]
-        for number, cells in self._records():
+        for number, cells in self._records(self._has_quoting):
             place = f"{self._file.name}, line {number}"
             # Files that were joined repeat the header.
             if not "".join(cells).strip() or (len(names) > 1 and cells == names):
@@ -76,11 +77,25 @@ class DelimitedTable:
             fields = {name or f"column {at}": cell for at, (name, cell) in enumerate(pairs, start=1) if name or cell}
             yield Row(place, fields, is_from_table=True)
 
-    def _records(self) -> Iterator[tuple[int, list[str]]]:
+    def _are_quotes_text(self) -> bool:
+        """Many programs write TSV with no quoting. Such a file breaks the rules of quoting, and has a row a line."""
+        with suppress(JobError):
+            deque(self._records(has_quoting=True), maxlen=0)
+            return False
+        width = len(self._header.cells)
+        return all(len(cells) in (0, width) for _, cells in self._records(has_quoting=False))
+
+    def _records(self, has_quoting: bool) -> Iterator[tuple[int, list[str]]]:
         """Those below the header, each with the line on which it starts."""
         header = self._header
         lines = islice(self._file.lines(), header.number, None)
-        reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=self._is_spaced, strict=True)
+        reader = csv.reader(
+            lines,
+            delimiter=header.delimiter,
+            quoting=csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE,
+            skipinitialspace=self._is_spaced,
+            strict=True,
+        )
         number = header.number + 1
         try:
             for cells in reader:
