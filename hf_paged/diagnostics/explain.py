@@ -1,6 +1,7 @@
 """Which path a `generate()` call would take, and what keeps it from a faster one."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import copy
@@ -20,6 +21,9 @@ from hf_paged.patching.generation import PagedGeneration, PatchedEngine
 from hf_paged.patching.loop_call import LoopCall
 from hf_paged.patching.patch import patch, unpatch, unwrap
 from hf_paged.patching.rehearsal import OWN_LOOP, Rehearsal
+from hf_paged.quantization.foreign import torchao_weight
+from hf_paged.quantization.modules import quantized_weight
+from hf_paged.quantization.targets import matrices
 
 _SUMMARIES = {
     "fused": "the engine serves this call, and its kernels run whole layers",
@@ -36,8 +40,8 @@ _LAYER_REMEDIES = {
     "hook": "remove the hook when you do not need it",
     "autocast": "cast the model with .to(dtype) in its place",
     "dtypes": "cast the model to one dtype",
-    "quantized": "load plain float32, bfloat16 or float16 weights, all on one device",
-    "plain linear": "use plain LoRA without hooks or merge the adapter with merge_and_unload(), on unquantized weights",
+    "quantized": "load plain weights onto one device, with quantize='int8' or 'int4' if they must be small",
+    "plain linear": "use plain LoRA without hooks or call merge_and_unload(); for small weights use hf_paged.quantize",
     "not transformers' own": "restore transformers' own code",
     "replaced": "restore transformers' own code",
     "fused path differs": "please report this, with the model's name",
@@ -53,9 +57,11 @@ class Explanation:
 
     path: Literal["fused", "general", "stock"]
     reasons: list[str]  # Each reads "cause; remedy". There are none if nothing could be faster.
+    quantized: str = ""  # Which weights are, and whether the cache is.
 
     def __str__(self) -> str:
-        return "\n".join([f"{self.path}: {_SUMMARIES[self.path]}", *(f"  - {reason}" for reason in self.reasons)])
+        lines = [f"{self.path}: {_SUMMARIES[self.path]}", *(f"  - {reason}" for reason in self.reasons)]
+        return "\n".join([*lines, f"quantized: {self.quantized}"] if self.quantized else lines)
 
     __repr__ = __str__
 
@@ -76,9 +82,9 @@ def explain(model: Any, **generate_kwargs: Any) -> Explanation:
         with _silenced() as caught, torch.random.fork_rng(devices=[]), _patched(model), suppress(_Decided):
             Rehearsal(decide).run(model, _rehearsal_arguments(unwrap(model), generate_kwargs))
     except Unsupported as obstacle:
-        return Explanation("stock", [_with_remedy(str(obstacle), _CALL_REMEDIES)])
+        return Explanation("stock", [_with_remedy(str(obstacle), _CALL_REMEDIES)], _quantized(unwrap(model)))
     if not served:
-        return Explanation("stock", [OWN_LOOP])
+        return Explanation("stock", [OWN_LOOP], _quantized(unwrap(model)))
     return _on_the_engine(*served[0], [str(warning.message) for warning in caught])
 
 
@@ -117,7 +123,19 @@ def _on_the_engine(snapshot: ModelSnapshot, config: Any, notices: list[str]) -> 
             if notice
             else "the slow reference backend is in use; use PagedConfig(backend='auto')"
         )
-    return Explanation("fused" if is_fused else "general", reasons)
+    quantized = _quantized(snapshot.model.module, snapshot.runner.cache.layout.is_int8)
+    return Explanation("fused" if is_fused else "general", reasons, quantized)
+
+
+def _quantized(model: Any, is_cache_int8: bool = False) -> str:
+    """For example "210 of 212 matrices in int4, 2 in int8, the cache in int8"."""
+    found = matrices(model).values()
+    weights = (quantized_weight(x.module, x.name) or torchao_weight(x.module._parameters.get(x.name)) for x in found)
+    counts = Counter(weight.bits for weight in weights if weight is not None).most_common()
+    parts = [
+        f"{count}{'' if i else f' of {len(found)} matrices'} in int{bits}" for i, (bits, count) in enumerate(counts)
+    ]
+    return ", ".join(parts + ["the cache in int8"] * is_cache_int8)
 
 
 def _with_remedy(cause: str, remedies: dict[str, str]) -> str:

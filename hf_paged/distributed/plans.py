@@ -8,7 +8,7 @@ from torch import nn
 
 from hf_paged.distributed.partition import ALIGNMENT
 from hf_paged.distributed.sublayers import CannotSplit, Plan, Splitter, experts_layout, is_attention
-from hf_paged.quantization.rounding import BLOCK
+from hf_paged.ops.quantized import GROUP_COLUMNS
 
 # OPT has no plan of its own.
 _OPT = {
@@ -26,7 +26,7 @@ _WHOLE_STYLES = ("replicated_with_grad_allreduce", "replicate", "local_params", 
 def plan_split(model: Any, rank: int, num_ranks: int, is_quantized: bool = False) -> Plan:
     """Raises ValueError, with the cause and the remedy, for a model that cannot be split. It needs no weights."""
     try:
-        return _plan(model, Splitter(rank, num_ranks, BLOCK if is_quantized else ALIGNMENT))
+        return _plan(model, Splitter(rank, num_ranks, GROUP_COLUMNS if is_quantized else ALIGNMENT))
     except CannotSplit as cause:
         raise ValueError(f"hf_paged cannot shard {type(model).__name__}, since {cause}; use tp_size=1") from None
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from hf_paged.distributed.checkpoint import Checkpoint, NotSliceable, Piece
 from hf_paged.distributed.partition import Cut
 from hf_paged.notices import warn
-from hf_paged.ops.quantized import QuantizedWeight, Weight
+from hf_paged.ops.quantized import GROUP_COLUMNS, QuantizedWeight, Weight
 from hf_paged.quantization.compressed import PARTS, read_weight, suits_kernels
-from hf_paged.quantization.rounding import BLOCK, Precision, empty_weight, precision_of, round_into
+from hf_paged.quantization.rounding import Precision, empty_weight, precision_of, round_into
 
 _HOST = torch.device("cpu")
 
@@ -64,7 +64,7 @@ def read_stored(
         return None
     parts = [checkpoint.read_quantized(piece.name, dtype, device) for piece in pieces]
     if len(set(map(precision_of, parts))) > 1 or not all(suits_kernels(x) and x.shape[1] == shape[-1] for x in parts):
-        warn(f"weights whose groups are not one multiple of {BLOCK} are expanded, since the kernels do not take them")
+        warn(f"weights whose groups are no multiple of {GROUP_COLUMNS} are expanded; the kernels do not take them")
         return None
     if len(parts) == 1 and parts[0].shape == shape:
         return parts[0]
@@ -104,7 +104,7 @@ def cut_weight(weight: QuantizedWeight, cut: Cut, is_transposed: bool) -> Weight
     if dim < last:
         return weight[(*[slice(None)] * dim, torch.tensor(cut.indices, device=weight.device))]
     (columns,) = cut.ranges
-    if (size := gcd(weight.group_size, columns.start, columns.stop)) % BLOCK:
+    if (size := gcd(weight.group_size, columns.start, columns.stop)) % GROUP_COLUMNS:
         dense = weight.dequantize()[..., columns.start : columns.stop]
         return (dense.mT if is_transposed else dense).contiguous()
     groups = torch.tensor(columns[::size], device=weight.device) // weight.group_size

@@ -66,7 +66,7 @@ class Snapshots:
             return self._of_assistants.setdefault(module, Snapshots(self.config))
 
     def new_runner(self, layout: CacheLayout, ops: Ops) -> Runner:
-        return Runner(layout, ops)
+        return Runner(layout, ops, self.config.cuda_graphs)
 
     def plan_limits(self, layout: CacheLayout, vocab_size: int) -> Limits:
         return plan_limits(self.config, layout, vocab_size)

@@ -24,10 +24,10 @@ def paged_attention(
         raise RuntimeError("a hook or wrapper has changed the mask, or calls attention again; unpatch the model")
     call = step.spec.calls[step.num_calls_done]
     step.num_calls_done += 1
-    blocks = step.cache.layers[call.cache_layer]
-    batch, queries = step.batch_on(blocks.device), _by_token(query, blocks)
+    blocks, dtype = step.cache.layers[call.cache_layer], step.cache.dtype_of(call.cache_layer)
+    batch, queries = step.batch_on(blocks.device), _by_token(query, dtype)
     if call.writes:
-        keys, values = _by_token(key, blocks), _by_token(value, blocks)
+        keys, values = _by_token(key, dtype), _by_token(value, dtype)
         step.ops.write_kv(queries, keys, values, step.cache, call.cache_layer, batch, None)
     params = read_params(query, options, call.params.window, call.params.chunk)
     return step.ops.attention(queries, step.cache, call.cache_layer, batch, params)[None].to(value.dtype), None
@@ -49,9 +49,9 @@ def read_params(query: Tensor, options: dict[str, Any], window: int, chunk: int)
     )
 
 
-def _by_token(heads: Tensor, blocks: Tensor) -> Tensor:
+def _by_token(heads: Tensor, dtype: torch.dtype) -> Tensor:
     tokens = heads[0].transpose(0, 1)
-    return tokens if tokens.dtype is blocks.dtype else tokens.to(blocks.dtype)
+    return tokens if tokens.dtype is dtype else tokens.to(dtype)
 
 
 class StepCache(Cache):

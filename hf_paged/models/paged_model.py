@@ -24,7 +24,7 @@ from hf_paged.models.structure import structure_of
 from hf_paged.models.tracing import trace
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import Experts
-from hf_paged.quantization.foreign import inner_tensors, torchao_weight
+from hf_paged.quantization.foreign import expand_compressed, inner_tensors, torchao_weight
 from hf_paged.quantization.modules import Quantized
 
 _MAX_KNOWN_STRUCTURES = 16
@@ -50,6 +50,7 @@ class PagedModel:
 
     def __init__(self, module: Any, known: dict[Any, Findings], is_frozen: bool = False) -> None:
         self.module = module
+        expand_compressed(module)  # Its hook would not fire in the probes.
         self.lora = LoraLayers(module)
         named = self.lora.modules
         self._modules = list(named.values())

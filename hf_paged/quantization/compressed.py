@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_paged.ops.quantized import QuantizedWeight
-from hf_paged.quantization.rounding import BLOCK, packed
+from hf_paged.ops.quantized import GROUP_COLUMNS, QuantizedWeight
+from hf_paged.quantization.rounding import packed
 
 METHOD = "compressed-tensors"
 PARTS = ("weight", "weight_packed", "weight_scale", "weight_zero_point", "weight_shape")
@@ -52,7 +52,7 @@ def per_row(numbers: Tensor, num_rows: int) -> Tensor:
 
 
 def suits_kernels(weight: QuantizedWeight) -> bool:
-    return weight.group_size % BLOCK == 0 and weight.group_size * weight.scales.shape[-1] == weight.shape[-1]
+    return weight.group_size % GROUP_COLUMNS == 0 and weight.group_size * weight.scales.shape[-1] == weight.shape[-1]
 
 
 def written_weight(weight: QuantizedWeight) -> dict[str, Tensor]:

@@ -54,6 +54,12 @@ def adopt_compressed(model: Any) -> None:
     model.hf_quantizer = Quantizer()
 
 
+def expand_compressed(model: Any) -> None:
+    """Does what stock's first forward does to a compressed-tensors model of any other scheme."""
+    if handle := vars(model).get("ct_decompress_hook"):
+        model._forward_pre_hooks[handle.id](model, ())
+
+
 def _holds_its_tensors(module: nn.Module) -> bool:
     is_placed = isinstance(module._parameters, dict) and "_hf_hook" not in vars(module)
     return is_placed and isinstance(module, nn.Linear | nn.Embedding) and "weight_scale" in module._parameters

@@ -6,14 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from hf_paged.ops.quantized import QuantizedWeight
+from hf_paged.ops.quantized import GROUP_COLUMNS, QuantizedWeight
 
-# The kernels take rows and groups that are multiples of this.
-BLOCK = 32
 # So many weights are rounded at a time. Their float32 copies then stay in the processor's cache.
 _CHUNK = 1 << 18
-# The codes that a group's largest weight may get at 4 bits, before rounding. Past 8 it is clipped.
-_REACHES = (8.0, 7.0, 8.6)
 
 
 class Precision(NamedTuple):
@@ -30,7 +26,7 @@ class Scheme(NamedTuple):
 
 
 _INT8 = Precision(8, 128)
-SCHEMES = {x.name: x for x in (Scheme("int8", _INT8, _INT8), Scheme("int4", Precision(4, BLOCK), _INT8))}
+SCHEMES = {x.name: x for x in (Scheme("int8", _INT8, _INT8), Scheme("int4", Precision(4, GROUP_COLUMNS), _INT8))}
 
 
 def scheme_named(name: Any) -> Scheme:
@@ -90,24 +86,13 @@ def _round_rows(target: QuantizedWeight, rows: Tensor) -> None:
     lowest = -(1 << target.bits - 1)
     least, most = groups.amin(-1), groups.amax(-1)
     peaks = torch.where(most > -least, most, least)
-    target.scales.copy_(peaks / lowest if target.bits == 8 else peaks * _best_fit(groups * _inverse(peaks)))
-    values = (groups * _inverse(target.scales.float())).round_().clamp_(lowest, -lowest - 1)
+    scales = (peaks / lowest).to(target.scales.dtype).float()
+    values = (groups * _inverse(scales)).round_().clamp_(lowest, -lowest - 1)
     target.codes.copy_(packed(values.flatten(-2).to(torch.int8), target.bits))
-
-
-def _best_fit(groups: Tensor) -> Tensor:
-    """The 4-bit scale with the least squared error among a few, for groups whose largest weight is 1."""
-    products, squares, codes = [], [], torch.empty_like(groups)
-    for reach in _REACHES:
-        torch.mul(groups, -reach, out=codes).round_().clamp_(-8, 7)
-        squares.append(torch.linalg.vector_norm(codes, dim=-1).square_())
-        products.append(codes.mul_(groups).sum(-1))
-    scale, gain = torch.zeros_like(products[0]), torch.zeros_like(products[0])
-    for product, square in zip(products, squares, strict=True):
-        fit = product / square.clamp_(min=1)
-        explained = fit * product
-        scale, gain = torch.where(explained > gain, fit, scale), torch.maximum(explained, gain)
-    return scale
+    if target.bits == 4:  # The scale with the least squared error for these codes.
+        squares = torch.linalg.vector_norm(values, dim=-1).square_().clamp_(min=1)
+        scales = values.mul_(groups).sum(-1) / squares
+    target.scales.copy_(scales)
 
 
 def _inverse(scales: Tensor) -> Tensor:

@@ -9,8 +9,9 @@ from transformers.pytorch_utils import Conv1D
 
 from hf_paged.notices import warn
 from hf_paged.ops.operands import DTYPES
+from hf_paged.ops.quantized import GROUP_COLUMNS
 from hf_paged.quantization.modules import quantized_names
-from hf_paged.quantization.rounding import BLOCK, Precision, Scheme
+from hf_paged.quantization.rounding import Precision, Scheme
 
 # They are tiny, and a rounded one would send tokens to other experts.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
@@ -41,7 +42,11 @@ def choose_targets(model: Any, scheme: Scheme) -> dict[str, Precision]:
         if name in quantized_names(module) or not (is_layer or module in vocabulary):
             continue
         weight = getattr(module, name)
-        if (width := weight.shape[-2 if is_transposed else -1]) % BLOCK or weight.dtype not in DTYPES or not width:
+        if (
+            (width := weight.shape[-2 if is_transposed else -1]) % GROUP_COLUMNS
+            or weight.dtype not in DTYPES
+            or not width
+        ):
             kept.append(path)
         else:
             (tables if module in vocabulary else layers)[path] = width
@@ -49,7 +54,7 @@ def choose_targets(model: Any, scheme: Scheme) -> dict[str, Precision]:
         others = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
         warn(
             f"quantize={scheme.name!r} leaves {kept[0]}{others} unquantized: it takes only float32, bfloat16 or "
-            f"float16 weights whose number of input features is a multiple of {BLOCK}"
+            f"float16 weights whose number of input features is a multiple of {GROUP_COLUMNS}"
         )
     return _fitted(scheme.layers, layers) | _fitted(scheme.vocabulary, tables)
 

@@ -5,7 +5,6 @@ import copy
 import torch
 
 import hf_paged
-from hf_paged.patching.patch import quantize
 from hf_paged.quantization.modules import quantized_weight
 from hf_paged.quantization.targets import matrices
 from tests.tiny import KINDS, random_prompts, stock_model
@@ -26,7 +25,7 @@ def wide_model(shape="llama-gqa", **overrides):
 
 
 def quantized_model(shape="llama-gqa", scheme="int4", **overrides):
-    return hf_paged.patch(quantize(wide_model(shape, **overrides), scheme))
+    return hf_paged.patch(hf_paged.quantize(wide_model(shape, **overrides), scheme))
 
 
 def expanded(model):

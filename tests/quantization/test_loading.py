@@ -7,7 +7,6 @@ from safetensors.torch import load_file
 
 import hf_paged
 from hf_paged.distributed.checkpoint import Checkpoint
-from hf_paged.patching.patch import quantize
 from hf_paged.quantization import rounding
 from tests.quantization.models import bits_of, logits_of, quantized_model, wide_model
 
@@ -29,7 +28,7 @@ def test_loading_gives_what_quantizing_the_loaded_model_gives(tmp_path, shape, s
     wide_model(shape).save_pretrained(tmp_path, max_shard_size="100KB")
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16")
     model = load(tmp_path, dtype="bfloat16", quantize=scheme)
-    assert_same_tensors(model, quantize(stock, scheme))
+    assert_same_tensors(model, hf_paged.quantize(stock, scheme))
     assert [x.requires_grad for x in model.parameters()] == [x.requires_grad for x in stock.parameters()]
     assert model.generation_config == stock.generation_config
     assert not model.training
@@ -62,7 +61,7 @@ def test_an_unknown_scheme_is_refused_before_anything_loads(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("shape", "scheme"), [("llama-tied", "int4"), ("llama-biases", "int8"), ("mixtral", "int4")])
 def test_a_saved_model_loads_as_it_was(tmp_path, shape, scheme, dtype):
-    model = quantize(wide_model(shape).to(dtype), scheme)
+    model = hf_paged.quantize(wide_model(shape).to(dtype), scheme)
     for folder in (tmp_path / "first", tmp_path / "second"):
         model.save_pretrained(folder)
         assert_same_tensors(load(folder), model)

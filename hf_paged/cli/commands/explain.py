@@ -7,6 +7,7 @@ import argparse
 import json
 from typing import Any
 
+from hf_paged.cli.flags import add_quantize_flag
 from hf_paged.cli.loading import DTYPES
 from hf_paged.cli.parsing import UserError
 
@@ -14,6 +15,7 @@ from hf_paged.cli.parsing import UserError
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="a name on the Hub, or a folder")
     parser.add_argument("--dtype", choices=DTYPES, default="auto", help="default: auto, the checkpoint's own")
+    add_quantize_flag(parser)
     parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     parser.add_argument(
         "--settings",
@@ -26,17 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     from hf_paged.diagnostics.explain import Explanation, explain
     from hf_paged.models.errors import Unsupported
-    from hf_paged.patching.patch import check_served
+    from hf_paged.patching.patch import AutoModelForCausalLM, check_served
 
     name, trust = arguments.model, {"trust_remote_code": arguments.trust_remote_code}
     place = {"device_map": "auto"} if torch.cuda.is_available() else {}
     try:
         check_served(AutoConfig.from_pretrained(name, **trust))
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=arguments.dtype, **trust, **place)
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=arguments.dtype, quantize=arguments.quantize, **trust, **place
+        )
     except Unsupported as refusal:
         print(Explanation("stock", [str(refusal)]))
         return 0

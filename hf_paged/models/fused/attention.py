@@ -41,7 +41,8 @@ class RotaryAttention(StandIn):
             heads[index] = stand_ins.get(norm, norm)(
                 heads[index].reshape(shape) if self._norms_each_head else heads[index]
             )
-        query, key, value = [(x if x.dtype is blocks.dtype else x.to(blocks.dtype)).reshape(shape) for x in heads]
+        taken = step.cache.dtype_of(call.cache_layer)
+        query, key, value = [(x if x.dtype is taken else x.to(taken)).reshape(shape) for x in heads]
         batch = step.inputs.batch
         query = step.ops.write_kv(query, key, value, step.cache, call.cache_layer, batch, step.rope(*rotation))
         attended = step.ops.attention(query, step.cache, call.cache_layer, batch, call.params).view(1, shape[0], -1)

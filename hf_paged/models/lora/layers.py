@@ -16,6 +16,7 @@ from hf_paged.models.parts import as_linear
 from hf_paged.ops.operands import Linear
 
 BASE = "__base__"  # PEFT's name for no adapter.
+_CLASSES = ((PEFT_MODULE, "Linear"), ("peft.tuners.lora.torchao", "TorchaoLoraLinear"))
 
 
 class LoraLayers:
@@ -28,8 +29,11 @@ class LoraLayers:
     def __init__(self, model: nn.Module) -> None:
         self.modules: dict[str, nn.Module] = {}
         self.linears: dict[nn.Module, Linear] = {}
-        self._lora_class = None if has_global_hooks() else getattr(sys.modules.get(PEFT_MODULE), "Linear", None)
-        self._is_class_checked = False
+        classes = (
+            getattr(sys.modules.get(home), name, None) for home, name in (() if has_global_hooks() else _CLASSES)
+        )
+        # Whether each computes its description, once that is known.
+        self._classes: dict[Any, bool | None] = dict.fromkeys(filter(None, classes))
         self._walk(model, "", None, set())
 
     @lazy_property
@@ -56,11 +60,10 @@ class LoraLayers:
         return {x for holder in holders for x in holder.children() if type(x) is nn.Dropout and x.training and x.p}
 
     def is_lora_linear(self, module: nn.Module) -> bool:
-        """Whether it has the class that `describe_lora` knows. May raise LookupError as that does."""
-        if type(module) is not self._lora_class:
-            return False
-        self._is_class_checked = self._is_class_checked or computes_its_description(module)
-        return self._is_class_checked
+        """Whether it has a class that `describe_lora` knows. May raise LookupError as that does."""
+        if self._classes.get(type(module), False) is None:
+            self._classes[type(module)] = computes_its_description(module)
+        return bool(self._classes.get(type(module)))
 
     def as_linear(self, module: nn.Module) -> Linear:
         """A plain linear or a LoRA layer. Raises LookupError for anything else."""
@@ -103,13 +106,12 @@ class LoraLayers:
     def _walk(self, module: nn.Module, path: str, parent: nn.Module | None, seen: set[nn.Module]) -> None:
         seen.add(module)
         self.modules[path] = module
-        if type(module) is self._lora_class and parent is not None and can_redirect(parent):
+        if type(module) in self._classes and parent is not None and can_redirect(parent):
             with suppress(LookupError):
                 linear = describe_lora(module)
-                if self.linears or computes_its_description(module):  # They all have one class.
+                if self.is_lora_linear(module):
                     self.linears[module] = linear
                     return
-                self._lora_class = None
         for name, child in module._modules.items():
             if child is not None and child not in seen:
                 self._walk(child, f"{path}.{name}" if path else name, module, seen)
