@@ -26,11 +26,12 @@ def main() -> None:
     add("--model", default=DEFAULT_MODEL, help="default: %(default)s")
     add("--peers", type=Path, default=DEFAULT_PEERS, metavar="FOLDER", help="default: build/peers")
     add("--peer-bits", type=int, choices=(16, 8, 4), default=16, help="of OpenVINO's and llama.cpp's weights")
+    add("--quantize", choices=("int8", "int4"), help="hf_paged's weights")
     arguments = parser.parse_args()
     if arguments.rounds < 1 or not arguments.scale > 0:
         parser.error("--rounds and --scale must be above 0")
 
-    setting = Setting(arguments.model, arguments.peers.resolve(), arguments.peer_bits)
+    setting = Setting(arguments.model, arguments.peers.resolve(), arguments.peer_bits, quantize=arguments.quantize)
     entrants = {"hf_paged": ("hf_paged", setting)}
     if arguments.baseline:
         entrants["baseline"] = "hf_paged", replace(setting, checkout=arguments.baseline.resolve())

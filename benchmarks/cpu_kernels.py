@@ -24,6 +24,7 @@ from hf_paged.ops.operands import (
 from tests.ops.described_layers import Shape, map_linears, random_layers
 from tests.ops.kernel_contract import random_linear
 from tests.ops.paged_case import make_batch, randn, rope_at
+from tests.ops.quantized_weights import random_weight
 
 SHAPE = Shape(width=576, heads=9, kv_heads=3, key_dim=64, value_dim=64, rotary_dim=64, mlp_width=1536)
 DTYPE, NUM_LAYERS, VOCAB_SIZE, NUM_BLOCKS, BLOCK_SIZE = torch.bfloat16, 30, 49152, 900, 16
@@ -90,6 +91,16 @@ def measure_adapters(ops: CpuOps, blocks: KVBlocks, rank: int = 16) -> None:
         report(f"LLaMA layers, {rows} rows, {used} adapters", call, 2 * NUM_WEIGHTS, 2 * NUM_WEIGHTS * rows)
 
 
+def measure_quantized(ops: CpuOps, blocks: KVBlocks, bits: int) -> None:
+    """LLaMA's layers in the groups that `quantize` gives this shape."""
+    scheme, weight_bytes = f"w{bits}-groups", NUM_WEIGHTS * (bits / 8 + 2 / (8 * bits))
+    layers = random_layers([SHAPE] * NUM_LAYERS, DTYPE)
+    stack = ops.layer_stack(map_linears(lambda x: Linear(random_weight(x.weight.shape, scheme, DTYPE), None), layers))
+    for rows in (1, 4, 8, 32, 128):
+        call = partial(stack, *one_token_each(rows, blocks), None)
+        report(f"LLaMA layers in {bits} bits, {rows} rows", call, weight_bytes, 2 * NUM_WEIGHTS * rows)
+
+
 def measure_logits(ops: CpuOps) -> None:
     # Several heads in turn, so that none stays in the cache.
     heads = itertools.cycle([random_linear(VOCAB_SIZE, SHAPE.width, DTYPE, False) for _ in range(4)])
@@ -138,6 +149,8 @@ if __name__ == "__main__":
     pool = KVBlocks(layers, [SHAPE.key_dim] * NUM_LAYERS)
     for name in FAMILIES:
         measure_layers(cpu, pool, name)
+    measure_quantized(cpu, pool, 8)
+    measure_quantized(cpu, pool, 4)
     measure_adapters(cpu, pool)
     measure_logits(cpu)
     measure_attention(cpu, pool)

@@ -15,6 +15,7 @@ class Setting:
     peers: Path = DEFAULT_PEERS
     peer_bits: int = 16  # Of OpenVINO's and llama.cpp's weights.
     checkout: Path = ROOT  # Where hf_paged is imported from.
+    quantize: str | None = None  # hf_paged's scheme.
 
     def python(self, engine: str) -> Path:
         """OpenVINO and vLLM pin their own dependencies, so each has a virtual environment."""

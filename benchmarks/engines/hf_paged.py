@@ -17,8 +17,9 @@ def load(setting: Setting) -> Iterator[Generate]:
     package = _import_from(setting.checkout)
     # Answers to random prompts repeat themselves, which would flatter speculation in the versions that have it.
     fields = {"speculation": "off"} if hasattr(package.PagedConfig, "speculation") else {}
+    scheme = {"quantize": setting.quantize} if setting.quantize else {}
     model = package.AutoModelForCausalLM.from_pretrained(
-        setting.model, dtype="bfloat16", paged_config=package.PagedConfig(backend="cpu", **fields)
+        setting.model, dtype="bfloat16", paged_config=package.PagedConfig(backend="cpu", **fields), **scheme
     )
 
     def generate(job: Job) -> int:

@@ -27,10 +27,19 @@ constexpr bool kWantsSignedBytes = true;
 constexpr bool kWantsSignedBytes = false;
 #endif
 
+// For each line that it reads it fetches one of the next panel, whose two halves each come in the order of memory.
 template <int kBits>
-HF_PAGED_INLINE void load_group(const uint8_t* codes, int64_t stride, uint32_t flipped_bits, PanelGroup& weights) {
+HF_PAGED_INLINE void load_group(const uint8_t* codes, int64_t stride, uint32_t flipped_bits, uintptr_t& upcoming,
+                                PanelGroup& weights) {
   HF_PAGED_UNROLL for (int v = 0; v < kVectors; ++v, codes += kLanes * stride) {
     HF_PAGED_UNROLL for (int half = 0; half < kBits / 4; ++half) {
+      constexpr int kHalfOfRead = 16 * kLanes / 2;
+      HF_PAGED_UNROLL for (int i = 0; i < kHalfOfRead; i += kCacheLineBytes) {
+        __builtin_prefetch(reinterpret_cast<const void*>(upcoming + i));
+        __builtin_prefetch(reinterpret_cast<const void*>(upcoming + i + kFeatures / 2 * stride));
+      }
+      upcoming += kHalfOfRead;
+      asm volatile("" ::: "memory");  // In one burst, the fetches would wait for buffers and hold up the arithmetic.
       Words columns[4];
       load_columns(codes + 16 * half, stride, columns);
       HF_PAGED_UNROLL for (int i = 0; i < 4; ++i) {
@@ -132,7 +141,7 @@ class GroupScales {
 template <int kBits, Scaling kScaling>
 void multiply_panel(const PackedRows& input, const Block& block, const Linear& linear, const QuantizedPanel& panel,
                     PanelLanes* totals) {
-  constexpr int kGroupBytes = kGroupColumns * kBits / 8, kPanelBytes = kFeatures * kGroupBytes;
+  constexpr int kGroupBytes = kGroupColumns * kBits / 8;
   const Quantization& quantization = linear.quantization;
   const int64_t num_groups = linear.in_features / kGroupColumns, per_scale = num_groups / quantization.num_groups;
   const int64_t num_rows = block.num_rows, stride = panel.stride, scale_bytes = bytes_of(quantization.scale_dtype);
@@ -151,11 +160,8 @@ void multiply_panel(const PackedRows& input, const Block& block, const Linear& l
     }
     if constexpr (kScaling == Scaling::with_zeros) all_scales.load_negated_zeros(scale_group, zeros);
     for (const int64_t end = group + per_scale; group < end; ++group, codes += kGroupBytes) {
-      // The next panel comes in the order of memory, which the processor's own prefetcher then joins in.
-      HF_PAGED_UNROLL for (int i = 0; i < kPanelBytes; i += kCacheLineBytes) prefetch(next_codes + i);
-      next_codes += kPanelBytes;
       PanelGroup weights;
-      load_group<kBits>(codes, stride, flipped_bits, weights);
+      load_group<kBits>(codes, stride, flipped_bits, next_codes, weights);
       const RoundedGroup* row = input.rounded(group) + block.row;
       for (PanelLanes* total = totals; total != totals + num_rows; ++total, ++row) {
         Ints sums[kVectors];
