@@ -31,7 +31,7 @@ def heavy_requests(num_tokens: int, num_words: int) -> dict[str, Heavy]:
         return COMPLETIONS, lambda repeat: {"prompt": f"{repeat}{' the' * num_words}", "max_tokens": 1, **fields}
 
     def schema(repeat: int) -> dict[str, Any]:
-        properties = {f"field_{repeat}_{number}": {"type": "integer"} for number in range(3000)}
+        properties = {f"field_{repeat}_{number}": {"type": "integer"} for number in range(500)}
         return {"prompt": "Once", "max_tokens": 4, "guided_json": {"type": "object", "properties": properties}}
 
     stops = [letter * 400_000 for letter in "eta "]
@@ -44,7 +44,7 @@ def heavy_requests(num_tokens: int, num_words: int) -> dict[str, Heavy]:
         "  with 1.6 MB of stop strings": answer(n=8, stream=True, stop=stops),
         "a long prompt": prompt(),
         "  echoed with top log-probs": prompt(echo=True, logprobs=5),
-        "a schema of 3000 fields": (COMPLETIONS, schema),
+        "a schema of 500 fields": (COMPLETIONS, schema),
         "a chat of 60,000 parts": (CHAT, lambda _: {"messages": parts, "max_tokens": 1}),
         "1.9 MB truncated to 8 tokens": answer(prompt=HUGE, truncate_prompt_tokens=8, max_tokens=1),
         "/tokenize of 1.9 MB": ("/tokenize", lambda _: {"inputs": HUGE}),
