@@ -34,7 +34,7 @@ def main() -> None:
     prompts = [tokenizer(f"Person {row} in JSON:").input_ids for row in range(arguments.rows)]
 
     def seconds(constraints: list[dict[str, Any]], num_tokens: int) -> float:
-        settings = {"do_sample": True, "max_new_tokens": num_tokens, "min_new_tokens": num_tokens}
+        settings: dict[str, Any] = {"do_sample": True, "max_new_tokens": num_tokens, "min_new_tokens": num_tokens}
         requests = [
             Request(prompts[row], tokenizer=tokenizer, seed=row, **settings, **constraint)
             for row, constraint in enumerate(constraints)

@@ -43,7 +43,7 @@ class _GrammarProcessor(LogitsProcessor):
             position = None
             if grammar := self._grammars[row // per_prompt]:
                 position = found[grammar, tuple(tokens)] = self._position(grammar, tuple(tokens))
-            masks.append(position and position.mask)
+            masks.append(position.mask if position else None)
         self._known, scores = found, scores.clone()
         apply_masks(scores, masks)
         return scores

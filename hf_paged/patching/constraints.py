@@ -80,13 +80,13 @@ def compile_constraint(given: Mapping[str, Any], tokenizer: Any, vocab_size: int
     own, text = given.get("grammar"), from_constraint(*map(given.get, CONSTRAINTS))
     if own is not None and (text or not isinstance(own, Grammar | str)):
         raise GrammarError("give a prompt one constraint: `json_schema`, `regex` or `choices`")
-    if isinstance(text := text or own, Grammar | None):
-        return text
+    if isinstance(grammar := text or own, Grammar | None):
+        return grammar
     name = next(name for name, value in given.items() if value is not None)
     if not hasattr(tokenizer, "is_fast"):
         raise GrammarError(f"`{name}` needs the model's tokenizer: pass tokenizer=tokenizer")
     eos_ids = [] if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist()
-    return compiler_for(tokenizer, vocab_size, eos_ids).compile(text, name)
+    return compiler_for(tokenizer, vocab_size, eos_ids).compile(grammar, name)
 
 
 def warn_if_cut_short(are_whole: Iterable[bool]) -> None:

@@ -65,12 +65,12 @@ class Positions:
     """The positions of a request's rows. A row that is free, has ended or has left its grammar has None."""
 
     def __init__(self, grammars: Sequence[Grammar | None]) -> None:
-        self.rows = [grammar and Position(grammar) for grammar in grammars]
+        self.rows = [Position(grammar) if grammar else None for grammar in grammars]
         self._spare_seconds = min((grammar.spare_seconds or inf for grammar in grammars if grammar), default=inf)
         self._seconds_left = self._spare_seconds
 
     def masks(self) -> list[bytes | None]:
-        return [position and position.mask for position in self.rows]
+        return [position.mask if position else None for position in self.rows]
 
     def follow(self, token_ids: list[int | None], parents: list[int] | None = None) -> None:
         """Each row continues its parent, by default itself, with its token. None ends it."""
