@@ -8,6 +8,7 @@ from difflib import get_close_matches
 from math import isnan
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import AutoTokenizer
 
@@ -115,6 +116,8 @@ def _spelled(name: str) -> str:
 
 def _plain(value: Any) -> Any:
     """Ray has NumPy arrays for columns and for lists in cells, and NaN where a number is missing."""
+    if isinstance(value, np.ndarray) and value.dtype == "datetime64[ns]":
+        value = value.astype("datetime64[us]")  # Nanoseconds would come out as an integer.
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, list | tuple):

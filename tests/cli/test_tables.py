@@ -10,6 +10,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from pyarrow import parquet
 
+from hf_paged import AutoModelForCausalLM, BatchGenerator
 from hf_paged.rows.answerer import Answerer
 from tests.cli.test_generate import TOKENIZER, stock_answers, texts
 from tests.tiny import stock_model, stock_rows
@@ -155,3 +156,17 @@ def test_the_example_files(generate, byte_checkpoint):
         "--prompts", str(examples / "openai_batch.jsonl"), "--max-new-tokens=50", model=byte_checkpoint
     )
     assert lamp["response"]["body"]["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "set_lamp"
+
+
+def test_an_adapter_of_another_model_is_refused(refusal):
+    get_peft_model(stock_model(num_hidden_layers=1), LoraConfig(target_modules=["q_proj"])).save_pretrained("adapter")
+    assert "not a plain LoRA for this model" in refusal("a", "--adapter", "adapter")
+
+
+def test_quantize_gives_the_answers_of_the_quantized_model(generate, chat_model):
+    model = AutoModelForCausalLM.from_pretrained(chat_model, quantize="int4")
+    (expected,) = stock_rows(model, TOKENIZER("Hello").input_ids, max_new_tokens=8)
+    answers = texts(generate("Hello", "--raw", "--quantize", "int4")[0])
+    assert answers == [TOKENIZER.decode(expected, skip_special_tokens=True)] != texts(stock_answers("<s>Hello"))
+    generator = BatchGenerator(chat_model, quantize="int4", raw=True, max_new_tokens=8)
+    assert generator({"prompt": ["Hello"]})["generated_text"] == answers

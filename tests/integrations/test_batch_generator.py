@@ -13,8 +13,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import pytest
 
+from hf_paged import BatchGenerator
 from hf_paged.cli import main
-from hf_paged.integrations.batch_generator import BatchGenerator
 from tests.cli.test_generate import stock_answers
 from tests.server.byte_model import save_byte_model
 
@@ -48,6 +48,8 @@ def test_numpys_columns_and_gaps(generator):
     assert answers["id"] is batch["id"]
     assert answers["generated_tokens"] == [2, 8]
     assert answers["beam_score"] == [None, None]  # Another batch of this table may have beams.
+    dated = generator({"id": np.array(["2024-01-02"], "datetime64[ns]"), "city": ["a"]})
+    assert dated["generated_text"] == [expected({"id": "2024-01-02 00:00:00", "city": "a"})["generated_text"]]
 
 
 def test_a_bad_batch_leaves_it_usable_and_a_pickle_holds_no_model(generator):
