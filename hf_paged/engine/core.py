@@ -38,6 +38,7 @@ class EngineCore:
         self.max_blocks = 0  # What all requests together could come to hold.
         self.has_shrunk = False
         self._needs_inference_mode = False
+        self._has_extras = False  # Whether any request has brought embeddings, or asked for hidden states.
         self._speculator = Speculator()
         # Set during every change, so that one which is cut short leaves it set. That includes the last pool's release.
         self._is_torn = bool(self.runner.cache.nbytes)
@@ -58,9 +59,9 @@ class EngineCore:
                 logits, choosing = self._run(output)
                 watch.lap("forward")
                 while choosing:  # Again for each request whose guess at this token was right.
-                    picks = self._choose(logits, choosing)
+                    picks, ends = self._choose(logits, choosing)
                     watch.lap("choose")
-                    choosing = self._record(picks, choosing)
+                    choosing = self._record(picks, ends, choosing)
                     watch.lap("record")
         except Exception as error:
             self._recover(output, error)
@@ -73,6 +74,7 @@ class EngineCore:
         self._is_torn = True
         self.snapshot = request.snapshot
         self._needs_inference_mode |= request.snapshot.model.needs_inference_mode
+        self._has_extras |= request.has_embeddings or request.hidden_states is not None
         self.requests[request] = None
         self.max_blocks += request.max_blocks
         self.scheduler.add(request)
@@ -113,7 +115,7 @@ class EngineCore:
 
     def rest(self) -> None:
         """Let go of the model, and of what was swapped out, while there is nothing to do."""
-        self.snapshot, self._needs_inference_mode = None, False
+        self.snapshot, self._needs_inference_mode, self._has_extras = None, False, False
         self.runner.cache.drop_all_swapped()
         self._speculator.clear()
 
@@ -122,8 +124,9 @@ class EngineCore:
         for request in output.rejected:
             self._retire(request, self._too_large(request))
         num_blocks = grown_size(self.runner.cache, self.scheduler.pool, self.max_blocks)
-        wants_hidden = any(request.hidden_states for request in self.scheduler.running)
-        logits, layers = self.runner.run(self.snapshot.model, output, num_blocks, _embeddings(output), wants_hidden)
+        embeddings = _embeddings(output) if self._has_extras else []
+        wants_hidden = self._has_extras and any(request.hidden_states for request in self.scheduler.running)
+        logits, layers = self.runner.run(self.snapshot.model, output, num_blocks, embeddings, wants_hidden)
         for chunk, row in _first_rows(output) if layers else ():
             if chunk.group.hidden_states:
                 chunk.group.hidden_states.record(chunk, row, layers, chunk.group.strategy)
@@ -132,80 +135,86 @@ class EngineCore:
         if output.scored:
             score_step(self.runner.ops, self.scheduler, output, logits)
             return logits, _rows_of_choice(output)
+        if len(logits) == len(output.choosing):  # A row each.
+            return logits, list(zip(output.choosing, range(len(logits)), strict=True))
         choosing, row = [], 0
         for request in output.choosing:
             choosing.append((request, row))
             row += len(request.sequences) + len(request.draft)
         return logits, choosing
 
-    def _choose(self, logits: Tensor, choosing: Choosing) -> list[list[Candidates]]:
-        """Each request says what it wants of its rows, and one batched pass answers them all."""
+    def _choose(self, logits: Tensor, choosing: Choosing) -> tuple[list[Candidates], list[int]]:
+        """Each request says what it wants of its rows, and one batched pass answers them all. Returns the answers, and
+        where each request's end among them."""
         rows = [first + source for request, first in choosing for source in request.strategy.sources]
         if len(rows) != len(logits) or rows != list(range(len(rows))):
             logits = logits[rows]
         queries: list[TokenQuery] = []
-        spans = []
+        ends, end = [], 0
         for request, _ in choosing:
-            spans.append(slice(len(queries), len(queries) + len(request.strategy.sources)))
             try:
-                queries += request.strategy.query(logits, len(queries))
+                queries += request.strategy.query(logits, end)
             except Exception as error:
                 if isinstance(error, torch.OutOfMemoryError) and len(self.scheduler.running) > 1:
                     raise
                 self._retire(request, error)
                 queries += [TokenQuery()] * len(request.strategy.sources)
-        picks = choose(self.runner.ops, logits, queries)
-        return [picks[span] for span in spans]
+            ends.append(end := len(queries))
+        return choose(self.runner.ops, logits, queries), ends
 
-    def _record(self, picks: list[list[Candidates]], choosing: Choosing) -> Choosing:
+    def _record(self, picks: list[Candidates], ends: list[int], choosing: Choosing) -> Choosing:
         """Give each request its tokens. Returns those for which the step has already computed the next logits."""
-        guessed = []
-        for (request, row), own_picks in zip(choosing, picks, strict=True):
-            if not request.is_done:
-                self._recording = request
-                if not (continuations := self._advance(request, own_picks)):
-                    self._retire(request)
-                elif self._continue(request, continuations):
+        guessed, branch, start = [], self.scheduler.branch, 0
+        for (request, row), end in zip(choosing, ends, strict=True):
+            own_picks, start = picks[start:end], end
+            if request.status is not Status.RUNNING:  # Its query has failed, or another thread has ended it.
+                continue
+            self._recording = request
+            if continuations := self._advance(request, own_picks):
+                branch(request, continuations)
+                if request.is_scored or request.snapshot.model.restart_length:
+                    self._prepare_next(request)
+                if request.draft and self.scheduler.verify_guess(request):
+                    request.num_guessed += 1
                     guessed.append((request, row + 1))
-                self._recording = None
+                request.report_step()
+            else:
+                self._retire(request)
+            self._recording = None
         return guessed
 
     def _advance(self, request: RequestState, picks: list[Candidates]) -> list[Continuation]:
         strategy, keys = request.strategy, request.final_keys
-        rows = zip(live_rows(strategy), strategy.sources, strict=True) if keys else ()
-        sequences = {row: request.sequences[source] for row, source in rows}
+        if keys:
+            sequences = dict(
+                zip(live_rows(strategy), map(request.sequences.__getitem__, strategy.sources), strict=True)
+            )
         try:
             continuations = strategy.advance(picks)
             if keys:
                 keys.read_ended(self.runner.cache, sequences, strategy, goes_on=bool(continuations))
-            if (most := request.snapshot.model.max_positions) and any(len(x) > most for _, x in continuations):
-                raise ValueError(
-                    f"the text has reached the model's {most} positions without an end; lower max_new_tokens"
-                )
+            most = request.snapshot.model.max_positions
+            for _, tokens in continuations if most else ():
+                if len(tokens) > most:
+                    raise ValueError(
+                        f"the text has reached the model's {most} positions without an end; lower max_new_tokens"
+                    )
         except Exception as error:
             request.finish(error)
             return []
         return continuations
 
-    def _continue(self, request: RequestState, continuations: list[Continuation]) -> bool:
-        """Returns whether the new token is the one that was guessed."""
-        self.scheduler.branch(request, continuations)
+    def _prepare_next(self, request: RequestState) -> None:
+        """For a request whose next step may be more than its new tokens."""
         if isinstance(request, PairsState):
             request.begin_level()
             self.scheduler.extend(request)
-            return False
+            return
         request.is_scored = False
-        model = request.snapshot.model
-        if model.restart_length and (
-            crossing := [x for x in request.sequences if len(x.tokens) == model.restart_length]
-        ):
+        if crossing := [x for x in request.sequences if len(x.tokens) == request.snapshot.model.restart_length]:
             self.scheduler.restart(request)
             for sequence in crossing:
                 request.begin_prefill(sequence)
-        was_guessed = bool(request.draft) and self.scheduler.verify_guess(request)
-        request.num_guessed += was_guessed
-        request.report_step()
-        return was_guessed
 
     def _too_large(self, request: RequestState) -> Exception:
         if self.has_shrunk:

@@ -74,13 +74,9 @@ class Engine:
         states = self.prepare(listed)
         ready = deque(range(len(states)) if in_order else ())
 
-        def note_progress(index: int) -> None:
-            if states[index].is_done:
-                ready.append(index)
-
         def outcomes() -> Generator[tuple[int, Outcome], None, None]:
             for index, state in enumerate(() if in_order else states):
-                state.on_progress = partial(note_progress, index)
+                state.on_end = partial(ready.append, index)
             with self.submitted(states):
                 owed = set(range(len(states)))
                 while owed:
@@ -242,7 +238,7 @@ class Engine:
             yield
         finally:
             for state in states:
-                state.on_progress = None
+                state.on_progress = state.on_end = None
             self._client.abort(states)
 
     def wait(self, is_satisfied: Callable[[], bool], states: list[RequestState]) -> None:

@@ -72,7 +72,8 @@ class RequestState(SequenceGroup):
         self.num_steps = 0  # Set after the strategy's own count, so that a reader sees whole steps only.
         self.num_guessed = 0  # How many of its tokens a draft had right.
         self.error: BaseException | None = None
-        self.on_progress: Callable[[], None] | None = None
+        self.on_progress: Callable[[], None] | None = None  # Called after each of its steps, and at its end.
+        self.on_end: Callable[[], None] | None = None
 
     @property
     def is_done(self) -> bool:
@@ -148,3 +149,5 @@ class RequestState(SequenceGroup):
             self.status = status if error is None else Status.FAILED
         if self.on_progress:
             self.on_progress()
+        if self.on_end:
+            self.on_end()

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterator
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -12,33 +13,35 @@ from hf_paged.scheduling.output import Chunk, SchedulerOutput
 
 def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None = None) -> ModelInput:
     """Lay the chunks' tokens end to end. A padding sequence has one token, which is written nowhere and gets logits."""
-    token_ids, positions, slots, context_lens, table_starts, logit_rows, tables = (array("i") for _ in range(7))
-    query_starts = array("i", [0])
-    max_query_len = 1
+    token_ids, positions, slots, lengths, context_lens, table_starts, logit_rows = (list[int]() for _ in range(7))
+    tables = array("i")
     for _, sequence, start, end, draft, num_logits in output.chunks if num_padding is None else _single(output):
-        blocks, context_len = sequence.blocks, end + len(draft)
-        if context_len == end == start + 1:
+        blocks = sequence.blocks
+        if end - start == num_logits == 1:
+            logit_rows.append(len(token_ids))
             token_ids.append(sequence.tokens[start])
             positions.append(start)
             slots.append(blocks[start // block_size] * block_size + start % block_size)
         else:
             token_ids += sequence.tokens[start:end]
-            token_ids.extend(draft)
-            positions.extend(range(start, context_len))
-            slots.extend([blocks[at // block_size] * block_size + at % block_size for at in range(start, context_len)])
-            max_query_len = max(max_query_len, context_len - start)
-        num_tokens = len(token_ids)
-        query_starts.append(num_tokens)
-        context_lens.append(context_len)
+            token_ids += draft
+            end += len(draft)
+            positions += range(start, end)
+            slots += [blocks[at // block_size] * block_size + at % block_size for at in range(start, end)]
+            logit_rows += range(len(token_ids) - num_logits, len(token_ids))
+        lengths.append(end - start)
+        context_lens.append(end)
         table_starts.append(len(tables))
         tables += blocks
-        logit_rows.extend(range(num_tokens - num_logits, num_tokens))
     for row in range(output.num_tokens, output.num_tokens + (num_padding or 0)):
         for column, value in ((token_ids, 0), (positions, 0), (slots, -1), (context_lens, 0), (table_starts, 0)):
             column.append(value)
-        query_starts.append(row + 1)
+        lengths.append(1)
         logit_rows.append(row)
-    indices = token_ids + positions + slots + query_starts + context_lens + table_starts + logit_rows + tables
+    query_starts = list(accumulate(lengths, initial=0))
+    indices = (
+        array("i", token_ids + positions + slots + query_starts + context_lens + table_starts + logit_rows) + tables
+    )
     indices.extend(output.copies)
     stateful = output.chunks if output.num_states else ()
     return ModelInput(
@@ -46,7 +49,7 @@ def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None 
         num_tokens=len(token_ids),
         num_sequences=len(context_lens),
         num_logits=len(logit_rows),
-        max_query_len=max_query_len,
+        max_query_len=max(lengths, default=1),
         num_copies=len(output.copies) // 2,
         num_padding=num_padding,
         dropped_swaps=output.dropped_swaps,

@@ -39,18 +39,19 @@ class Runner:
         embeddings: Sequence[tuple[int, Tensor]] = (), wants_hidden_states: bool = False,
     ) -> ModelOutput:  # fmt: skip
         """The logits of the step's chunks in their order. The cache first grows to `num_blocks`."""
-        num_tokens = output.num_tokens
+        num_tokens, adapters = output.num_tokens, [chunk.sequence.adapter for chunk in output.chunks]
+        names_adapters = adapters.count(None) < len(adapters)
         replays = (
             self.can_replay(model)
             and 0 < num_tokens <= MAX_GRAPH_ROWS
-            and not (embeddings or wants_hidden_states)
-            and all(x.num_logits and x.end == x.start + 1 and x.sequence.adapter is None for x in output.chunks)
+            and not (embeddings or wants_hidden_states or names_adapters)
+            and all(x.num_logits and x.end == x.start + 1 for x in output.chunks)
         )
         step = pack(output, self.cache.layout.block_size, bucket_size(num_tokens) - num_tokens if replays else None)
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
         step.loads = [(sequence.blocks.tolist(), sequence.past) for sequence in output.loads]
-        if any(chunk.sequence.adapter is not None for chunk in output.chunks):
-            step.adapters = [chunk.sequence.adapter for chunk in output.chunks]
+        if names_adapters:
+            step.adapters = adapters
         if model.rope_scaling:
             step.rope_lengths = [
                 max(chunk.sequence.prefill_len, position + 1)

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import OrderedDict
+from functools import partial
 from itertools import count
 from typing import Generic
 
@@ -10,6 +11,7 @@ from hf_paged.scheduling.output import Chunk, Counters, Group, Limits, Scheduler
 from hf_paged.scheduling.sequence import Sequence, Status, Swapped
 
 _NO_DRAFT: list[int] = []
+_new_chunk = partial(tuple.__new__, Chunk)  # Half the time of the constructor, which is written in Python.
 # Each scored position has a row of logits, which is far larger than all else that a token needs in a step.
 _MAX_SCORED = 1024
 
@@ -145,12 +147,26 @@ class Scheduler(Generic[Group]):
 
     def _continue_running(self, output: SchedulerOutput[Group]) -> bool:
         """Returns whether the step has room for more."""
-        for group in list(self.running):
-            if group not in self.running or not self._has_room(group, output):
+        running, limits, chunks = self.running, self.limits, output.chunks
+        block_size, budget, window = limits.block_size, limits.max_batch_tokens, limits.window
+        for group in list(running):
+            if group not in running:
                 return False
-            if window := self.limits.window:
+            # Most groups in most steps: one new token, which neither opens nor fills a block.
+            if len(group.sequences) == 1 and output.num_tokens < budget and not (window or group.is_scored):
+                sequence = group.sequences[0]
+                start = sequence.num_computed
+                if len(sequence.tokens) == start + 1 and 0 < start % block_size < block_size - 1:
+                    sequence.num_computed = start + 1
+                    chunks.append(_new_chunk((group, sequence, start, start + 1, _NO_DRAFT, 1)))
+                    output.choosing.append(group)
+                    output.num_tokens += 1
+                    continue
+            if not self._has_room(group, output):
+                return False
+            if window:
                 for sequence in group.sequences:
-                    sequence.free_before((sequence.num_computed - window + 1) // self.limits.block_size, self.pool)
+                    sequence.free_before((sequence.num_computed - window + 1) // block_size, self.pool)
             num_new_blocks = self._blocks_to_extend(group) if group.is_extended else self._blocks_to_append(group)
             while num_new_blocks > self.pool.num_free:
                 if self._preempt_latest(output) is group:
