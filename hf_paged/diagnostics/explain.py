@@ -128,7 +128,7 @@ def _on_the_engine(snapshot: ModelSnapshot, config: Any, notices: list[str]) -> 
 
 
 def _quantized(model: Any, is_cache_int8: bool = False) -> str:
-    """For example "210 of 212 matrices in int4, 2 in int8, the cache in int8"."""
+    """For example "165 of 212 matrices in int4, 47 in int8, the cache in int8"."""
     found = matrices(model).values()
     weights = (quantized_weight(x.module, x.name) or torchao_weight(x.module._parameters.get(x.name)) for x in found)
     counts = Counter(weight.bits for weight in weights if weight is not None).most_common()

@@ -22,7 +22,7 @@ class Scheme(NamedTuple):
 
     name: str
     layers: Precision
-    vocabulary: Precision  # Of the embedding and the head, whose errors reach the logits undamped.
+    sensitive: Precision  # Of the few weights whose errors cost the most.
 
 
 _INT8 = Precision(8, 128)

@@ -15,7 +15,7 @@ from hf_paged.notices import warn
 from hf_paged.ops.quantized import QuantizedWeight
 from hf_paged.quantization.compressed import written_config, written_weight
 from hf_paged.quantization.modules import SUFFIXES, quantized_weight
-from hf_paged.quantization.rounding import Precision, precision_of
+from hf_paged.quantization.rounding import Precision, precision_of, rounded
 from hf_paged.quantization.targets import Matrix, matrices, vocabulary_modules
 
 # In a file's metadata: the weights that are stored expanded, with the precision at which we load them again.
@@ -40,14 +40,8 @@ class Quantizer(HfQuantizer):
             _quantized(model),
             None,
         )  # The checkpoint's usual names, such as each expert's.
-        vocabulary = vocabulary_modules(model)
-        kept = {path: x for path, (at, x) in found.items() if at.module not in vocabulary and _fits(model, path, at, x)}
+        kept = _saved_as_codes(model, found)
         expanded = {path: at for path, (at, _) in found.items() if path not in kept}
-        if unusual := [path for path, at in expanded.items() if at.module not in vocabulary]:
-            warn(
-                f"compressed-tensors has no place for weights laid out like {unusual[0]}, so they are saved at full "
-                "size; hf_paged rounds them again when it loads them"
-            )
         parts = {path + suffix for path in found for suffix in SUFFIXES}
         plain = {name: x for name, x in model.state_dict().items() if name not in parts} | _expand(expanded)
         tensors = revert_weight_conversion(model, remove_tied_weights_from_state_dict(plain, model))
@@ -74,6 +68,26 @@ def expanded_precisions(metadata: dict[str, str]) -> dict[str, Precision]:
 def _quantized(model: Any) -> dict[str, tuple[Matrix, QuantizedWeight]]:
     found = ((path, at, quantized_weight(at.module, at.name)) for path, at in matrices(model).items())
     return {path: (at, weight) for path, at, weight in found if weight is not None}
+
+
+def _saved_as_codes(model: Any, found: dict[str, tuple[Matrix, QuantizedWeight]]) -> dict[str, QuantizedWeight]:
+    """Not every reader takes a quantized embedding or head, or layers with different numbers of bits. So those are
+    saved expanded, and we round them again when we load them."""
+    vocabulary = vocabulary_modules(model)
+    layers = {path: weight for path, (at, weight) in found.items() if at.module not in vocabulary}
+    if unusual := [path for path, weight in layers.items() if not _fits(model, path, found[path][0], weight)]:
+        warn(
+            f"compressed-tensors has no place for weights laid out like {unusual[0]}, so they are saved at full size; "
+            "hf_paged rounds them again when it loads them"
+        )
+    bits = min((weight.bits for weight in layers.values()), default=8)
+    return {path: x for path, x in layers.items() if path not in unusual and (x.bits == bits or not _comes_back(x))}
+
+
+def _comes_back(weight: QuantizedWeight) -> bool:
+    """Whether rounding its values again gives the same ones. That holds for those that we have rounded to 8 bits."""
+    values = weight.dequantize()
+    return torch.equal(rounded(values, precision_of(weight)).dequantize(), values)
 
 
 def _fits(model: Any, path: str, matrix: Matrix, weight: QuantizedWeight) -> bool:

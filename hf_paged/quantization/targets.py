@@ -16,6 +16,7 @@ from hf_paged.quantization.rounding import Precision, Scheme
 # They are tiny, and a rounded one would send tokens to other experts.
 _ROUTERS = ("gate", "router", "shared_expert_gate")
 _EXPERT_WEIGHTS = ("gate_up_proj", "up_proj", "down_proj")
+_ATTENTION_INPUTS = ("q_proj", "k_proj", "v_proj", "qkv_proj", "c_attn", "query_key_value", "Wqkv")
 
 
 class Matrix(NamedTuple):
@@ -35,7 +36,7 @@ def choose_targets(model: Any, scheme: Scheme) -> dict[str, Precision]:
     """By the names of `matrices`. It needs no weights, and warns once about those that the scheme cannot take."""
     vocabulary, decoder = vocabulary_modules(model), set(model.get_decoder().modules())  # An image tower stays.
     layers: dict[str, int] = {}  # Their numbers of input features.
-    tables: dict[str, int] = {}
+    sensitive: dict[str, int] = {}
     kept = []
     for path, (module, name, is_transposed) in matrices(model).items():
         is_layer = module in decoder and not isinstance(module, nn.Embedding) and not _is_router(path)
@@ -49,14 +50,15 @@ def choose_targets(model: Any, scheme: Scheme) -> dict[str, Precision]:
         ):
             kept.append(path)
         else:
-            (tables if module in vocabulary else layers)[path] = width
+            is_sensitive = module in vocabulary or (scheme.sensitive != scheme.layers and _is_sensitive(path))
+            (sensitive if is_sensitive else layers)[path] = width
     if kept:
         others = f" and {len(kept) - 1} more" if len(kept) > 1 else ""
         warn(
             f"quantize={scheme.name!r} leaves {kept[0]}{others} unquantized: it takes only float32, bfloat16 or "
             f"float16 weights whose number of input features is a multiple of {GROUP_COLUMNS}"
         )
-    return _fitted(scheme.layers, layers) | _fitted(scheme.vocabulary, tables)
+    return _fitted(scheme.layers, layers) | _fitted(scheme.sensitive, sensitive)
 
 
 def vocabulary_modules(model: Any) -> set[nn.Module]:
@@ -82,6 +84,14 @@ def _matrices(module: nn.Module, prefix: str) -> Iterator[tuple[str, Matrix]]:
     for name, child in module.named_children():
         if name not in adapters:
             yield from _matrices(child, f"{prefix}{name}.")
+
+
+def _is_sensitive(path: str) -> bool:
+    """Attention's inputs are a sixth of a small model's layers, and cause half of its squared error at four bits.
+    They stay finer in every other layer only, since each byte costs speed."""
+    parts = path.split(".")
+    layer = next((int(part) for part in parts if part.isdigit()), 0)
+    return layer % 2 == 0 and any(part in _ATTENTION_INPUTS for part in parts)
 
 
 def _is_router(path: str) -> bool:

@@ -71,7 +71,7 @@ def test_a_shape_that_the_scheme_cannot_take_stays_with_one_warning():
     assert_scores_like(expanded(model), model)
     explanation = hf_paged.explain(hf_paged.patch(model, PagedConfig(kv_cache_dtype="int8")))
     assert explanation.path == "fused"
-    assert str(explanation).endswith("quantized: 12 of 16 matrices in int4, 2 in int8, the cache in int8")
+    assert str(explanation).endswith("quantized: 9 of 16 matrices in int4, 5 in int8, the cache in int8")
 
 
 def test_routers_and_tables_of_positions_stay():

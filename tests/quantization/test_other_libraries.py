@@ -86,7 +86,7 @@ def test_its_other_schemes_give_stocks_answers(tmp_path, weights):
     torch.testing.assert_close(engine_logprobs(model), stock_logprobs(stock_load(tmp_path)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.filterwarnings("ignore:compressed-tensors has no place")
+@pytest.mark.filterwarnings("ignore:compressed-tensors has no place", "ignore:You passed")
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize("shape", ["llama-tied", "llama-biases", "opt", "gpt_neox", "gpt2", "mixtral", "qwen2_moe"])
 def test_stock_loads_what_we_save(tmp_path, shape, scheme):
@@ -94,7 +94,9 @@ def test_stock_loads_what_we_save(tmp_path, shape, scheme):
     model.save_pretrained(tmp_path)
     stock, info = stock_load(tmp_path, output_loading_info=True)
     assert not any(info.values())
-    torch.testing.assert_close(logits_of(stock), logits_of(model), atol=1e-4, rtol=0)
+    at_once = stock_load(tmp_path, quantization_config=transformers.CompressedTensorsConfig(run_compressed=False))
+    for each in (stock, at_once):
+        torch.testing.assert_close(logits_of(each), logits_of(model), atol=1e-4, rtol=0)
 
 
 def torchao_configs():
