@@ -31,7 +31,8 @@ Variant mma_variant(int64_t num_rows) {
 template <typename T, typename Stored>
 Variant variant_for(int64_t num_rows, const Cache& cache, int compiled_arch) {
   if constexpr (!std::is_same_v<T, float>) {
-    if (std::is_same_v<T, __half> || compiled_arch >= 80) {
+    const bool is_aligned = std::is_same_v<Stored, T> || cache.block_bits > 0;
+    if (is_aligned && (std::is_same_v<T, __half> || compiled_arch >= 80)) {
       const int head_dim = cache.key_dim == cache.value_dim ? cache.key_dim : 0;
       if (head_dim == 64) return mma_variant<T, Stored, 64>(num_rows);
       if (head_dim == 128) return mma_variant<T, Stored, 128>(num_rows);

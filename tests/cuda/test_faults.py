@@ -93,7 +93,7 @@ MUTATIONS = {
         QUANTIZED, "(index - args.group_starts[expert]) %", "index %", "quantized_experts"
     ),
     "scale_of_the_key_for_values": Mutation(TILES, "scales[kFirstPart > 0]", "scales[0]", "int8_cache"),
-    "unused_slots_int8": Mutation(TILES, "if (position >= key_end_) continue;", "", "int8_cache"),
+    "unused_slots_int8": Mutation(TILES, "is_used = position < key_end_", "is_used = true", "int8_cache"),
     "scale_rounded_down": Mutation(CACHE, "(exact + 0xffff)", "exact", "int8_cache_holds"),
     "codes_in_blocks_of_one": Mutation(LAYOUT, "block_size_ > 1", "true", "int8_cache_of", "misaligned address"),
     "barrier_after_staging": Mutation(DELTA, "__syncthreads();  // The tokens", "//", "delta_rule"),

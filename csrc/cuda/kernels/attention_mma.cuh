@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(Att
   auto& tiles = *shared_memory<Tiles>();
   TileLoader<T, Stored, kKeyDim, kValueDim> loader(params.cache, work);
   loader.seek(work.key_begin);
-  if (work.key_begin < work.key_end) loader.start_keys(tiles);
+  loader.start_keys(tiles);
 
   const int warp = threadIdx.x / kWarpSize;
   const int first_row = warp / kKeyWarps * kMmaRows, warp_key = warp % kKeyWarps * kWarpKeys;
@@ -143,7 +143,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(Att
 
     loader.finish_values(tiles);
     __syncthreads();  // The values are in, and nobody still reads the keys.
-    if (first_key + kTileKeys < work.key_end) loader.start_keys(tiles);
+    loader.start_keys(tiles);
     if (has_rows) {
       rows.to_weights(first_key + warp_key, params.scoring);
       rows.add_values(tiles.values + warp_key);

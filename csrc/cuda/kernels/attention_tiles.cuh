@@ -64,7 +64,10 @@ class TileLoader : public TileCursor<T> {
   using Cursor = TileCursor<T>;
   using Cursor::Cursor;
 
-  __device__ __forceinline__ void start_keys(Tiles& tiles) const { start<0, kKeyDim>(tiles.keys); }
+  __device__ __forceinline__ void start_keys(Tiles& tiles) const {
+    if (this->first_key_ < this->key_end_) start<0, kKeyDim>(tiles.keys);
+  }
+
   __device__ __forceinline__ void start_values(Tiles& tiles) const { start<kKeyDim, kValueDim>(tiles.values); }
   __device__ __forceinline__ void finish_keys(Tiles&) const { wait(); }
   __device__ __forceinline__ void finish_values(Tiles&) const { wait(); }
@@ -100,7 +103,7 @@ class TileLoader : public TileCursor<T> {
 };
 
 // The codes of an int8 cache pass through registers. Keys and values are loaded together, which keeps as many bytes on
-// their way as a 16-bit cache does.
+// their way as a 16-bit cache does. Blocks must have several tokens, or the codes are not aligned.
 template <typename T, int kKeyDim, int kValueDim>
 class TileLoader<T, int8_t, kKeyDim, kValueDim> : public TileCursor<int8_t> {
  public:
@@ -111,12 +114,12 @@ class TileLoader<T, int8_t, kKeyDim, kValueDim> : public TileCursor<int8_t> {
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
       const int block = blocks_[pass], position = first_key_ + tile_row(pass);
-      scales_[pass] = {};
-      if (position >= key_end_) continue;
-      scales_[pass] = Scales::load_input(cached_.scales(block, position));
+      const bool is_used = position < key_end_;
+      scales_[pass] = is_used ? Scales::load_input(cached_.scales(block, position)) : Scales{};
+      const int8_t* key = cached_.key(block, position);
 #pragma unroll
       for (int part = 0; part < kKeyParts + kValueParts; ++part) {
-        codes_[pass][part] = cached_.load_codes(block, position, first_feature(part));
+        codes_[pass][part] = is_used ? Codes<8>::load_input(key + first_feature(part)) : Codes<8>{};
       }
     }
   }
@@ -145,7 +148,7 @@ class TileLoader<T, int8_t, kKeyDim, kValueDim> : public TileCursor<int8_t> {
     }
   }
 
-  Codes<8> codes_[kPasses][kKeyParts + kValueParts] = {};
+  Codes<8> codes_[kPasses][kKeyParts + kValueParts];
   Scales scales_[kPasses];
 };
 

@@ -50,6 +50,20 @@ __device__ __forceinline__ T narrow(float value) {
   }
 }
 
+// Two 16-bit elements, in one conversion.
+template <typename T>
+__device__ __forceinline__ uint32_t pack_pair(float low, float high) {
+  uint32_t bits;
+  if constexpr (std::is_same_v<T, __half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    memcpy(&bits, &pair, sizeof(bits));
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    memcpy(&bits, &pair, sizeof(bits));
+  }
+  return bits;
+}
+
 // What is left of `value` after torch stores it in a tensor of T.
 template <typename T>
 __device__ __forceinline__ float rounded(float value) {
@@ -82,11 +96,18 @@ struct Pack {
   }
 
   __device__ __forceinline__ static Pack from_floats(const float (&values)[N]) {
-    T elements[N];
-#pragma unroll
-    for (int i = 0; i < N; ++i) elements[i] = narrow<T>(values[i]);
     Pack pack;
-    memcpy(static_cast<void*>(pack.words), elements, kBytes);
+    if constexpr (sizeof(T) == 2 && N % 2 == 0) {
+      uint32_t pairs[N / 2];
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) pairs[i] = pack_pair<T>(values[2 * i], values[2 * i + 1]);
+      memcpy(static_cast<void*>(pack.words), pairs, kBytes);
+    } else {
+      T elements[N];
+#pragma unroll
+      for (int i = 0; i < N; ++i) elements[i] = narrow<T>(values[i]);
+      memcpy(static_cast<void*>(pack.words), elements, kBytes);
+    }
     return pack;
   }
 

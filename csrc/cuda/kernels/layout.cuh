@@ -87,14 +87,11 @@ class CachedHead<int8_t> {
     return reinterpret_cast<__nv_bfloat16*>(start(block) + block_size_ * width_) + 2 * (position & (block_size_ - 1));
   }
 
-  // `offset` counts from the start of the key. Blocks of one token are aligned to their scales only.
-  __device__ __forceinline__ Codes<8> load_codes(int block, int position, int offset) const {
-    const auto* words = reinterpret_cast<const uint32_t*>(key(block, position) + offset);
-    return block_size_ > 1 ? Codes<8>::load_input(words) : Codes<8>{{__ldg(words), __ldg(words + 1)}};
-  }
-
   __device__ __forceinline__ Features load(int block, int position, bool is_value, int feature) const {
-    return {load_codes(block, position, (is_value ? key_dim_ : 0) + feature), scales(block, position)[is_value]};
+    const auto* words = reinterpret_cast<const uint32_t*>(key(block, position) + (is_value ? key_dim_ : 0) + feature);
+    // Blocks of one token are aligned to their scales only.
+    const auto codes = block_size_ > 1 ? Codes<8>::load_input(words) : Codes<8>{{__ldg(words), __ldg(words + 1)}};
+    return {codes, scales(block, position)[is_value]};
   }
 
  private:
