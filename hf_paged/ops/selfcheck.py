@@ -19,6 +19,7 @@ from hf_paged.ops.operands import (
     Rope,
     StateBatch,
 )
+from hf_paged.ops.out_of_memory import is_out_of_memory
 from hf_paged.ops.quantized import QuantizedWeight
 from hf_paged.ops.reference import ReferenceOps
 
@@ -91,9 +92,9 @@ def find_mismatch(
             if not error <= tolerance(dtype):
                 setting = f"{dtype}, blocks of {block_size} and {list(shapes)}"
                 return f"{kernel} is off by {error:.2g} of its largest value, for {setting}"
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
         return str(error)
     return None
 

@@ -1,7 +1,9 @@
 """Decode steps replayed from recordings, one for each bucket of batch sizes."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from hf_paged.models.model_input import ModelInput
 from hf_paged.notices import warn
+from hf_paged.ops.out_of_memory import is_out_of_memory
 
 MAX_GRAPH_ROWS = 256
 _MIN_BUFFER_LEN = 1 << 16
@@ -63,13 +66,13 @@ class DecodeGraphs:
 
             try:
                 self._recorder = self._recorder or self._new_recorder()
-                with _recording:
+                with _recording, _no_garbage_collection():
                     self._replays[num_rows] = self._recorder(eager)
             except RuntimeError as error:
                 self._reset(0)
                 result = eager()  # If this raises too, the fault is not the recording's.
                 self._retries -= 1
-                if self._retries < 0 or not isinstance(error, torch.OutOfMemoryError):
+                if self._retries < 0 or not is_out_of_memory(error):
                     self.has_failed = True
                     warn(f"hf_paged goes on without CUDA graphs, since a capture failed: {error}")
                 return result
@@ -81,6 +84,18 @@ class DecodeGraphs:
         self._recorder = None  # A memory pool cannot be used again once its graphs are gone.
         with torch.inference_mode(False):
             self._buffer = torch.zeros(buffer_len, dtype=torch.int32, device=self._device)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """The collector could free another graph or a pinned tensor, which would end the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class CudaRecorder:
