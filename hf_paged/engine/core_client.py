@@ -39,6 +39,7 @@ class CoreClient:
         self.is_closed = False
         self.reported_fallbacks: set[str] = set()
         self.engine: Callable[[], Any] = lambda: None  # A weak reference to the model's `Engine`.
+        self.pinned: ModelSnapshot | None = None  # From a front end that alone holds the model, and never changes it.
         self.watcher: Watcher | None = None
         self.on_step: Callable[[StepReport], None] | None = None
         self.redraws: list[Callable[[], None]] = []  # Of the progress bars that are open.
@@ -59,6 +60,8 @@ class CoreClient:
     def snapshot(self, module: Any) -> ModelSnapshot:
         if self._lock.is_held_by_this_thread:
             raise Unsupported("the call comes from a callback or hook of a step of this same engine")
+        if self.pinned:
+            return self.pinned
         core = self.core
         # A busy server wants a snapshot for every request, and a new one takes milliseconds.
         latest = core.snapshot if core and self.config.frozen_weights else None
@@ -68,7 +71,7 @@ class CoreClient:
 
     def renew(self, snapshot: ModelSnapshot) -> ModelSnapshot:
         """The same snapshot, unless the model has changed since it was taken."""
-        if snapshot.is_current():
+        if snapshot is self.pinned or snapshot.is_current():
             return snapshot
         with snapshot.model.modes():
             return self.snapshots.take(snapshot.model.module, self._pool_in_use())

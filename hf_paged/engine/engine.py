@@ -120,7 +120,8 @@ class Engine:
                     self._client.abort([state])
 
             state.on_progress = wake
-            self._catch_up(state)
+            if not isinstance(request, DetailedRequest):  # The server starts a stream as soon as it has made it.
+                self._catch_up(state)
             with self.submitted([state], in_background=True):
                 while not reader.is_exhausted:
                     await progressed.wait()

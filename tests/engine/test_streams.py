@@ -191,3 +191,11 @@ def test_a_front_end_sees_each_step_before_and_after():
     assert sizes == [12, 2]
     assert [report[:4] for report in reports] == [(True, True, 2, 2), (True, False, 0, 2)]
     assert all(seconds > 0 for report in reports for seconds in report[4:])
+
+
+def test_a_pinned_snapshot_is_never_taken_or_checked_again(monkeypatch):
+    stock, paged = model_pair(frozen_weights=True)
+    paged.engine.client.pinned = snapshot = paged.engine.snapshot()
+    monkeypatch.setattr(snapshot.model, "fingerprint", lambda: pytest.fail("it looked at the model"))
+    tokens = [token.token_id for token in paged.engine.stream(Request(PROMPTS[0], **LONG))]
+    assert [tokens] == stock_rows(stock, PROMPTS[0], **LONG)
