@@ -10,6 +10,7 @@ import torch
 import hf_paged
 from hf_paged.cli import main
 from tests.cli.tiny_checkpoint import tiny_tokenizer
+from tests.server.live import serving
 from tests.tiny import stock_model
 
 pytestmark = pytest.mark.slow
@@ -124,6 +125,25 @@ def test_our_own_arguments(checkpoint):
     assert ours.model.engine.config == hf_paged.PagedConfig(cache_memory="1MiB", max_sequences=3, frozen_weights=True)
     patched = hf_paged.patch(stock_model(), hf_paged.PagedConfig(block_size=4))
     assert PagedLM(patched, tokenizer=tiny_tokenizer()).model.engine.config == hf_paged.PagedConfig(block_size=4)
+
+
+@pytest.mark.parametrize("sending", [{"batch_size": 4}, {"num_concurrent": 3}])
+def test_local_completions_gets_the_hf_backends_numbers_from_the_server(checkpoint, sending, monkeypatch):
+    from lm_eval.models.openai_completions import LocalCompletionsAPI
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    _, theirs = backends(checkpoint, dtype="float32")
+    model = hf_paged.patch(stock_model(), hf_paged.PagedConfig(frozen_weights=True))
+    with serving(model, tiny_tokenizer()) as server:
+        arguments = {"model": checkpoint, "base_url": f"{server.url}/v1/completions", "add_bos_token": True}
+        ours = LocalCompletionsAPI(**arguments, **sending, max_retries=1)
+        assert_same_responses(ours, theirs, num_fewshot=2)
+        (greedy,) = theirs.generate_until(instances("generate_until", [(TEXTS[2], {"max_gen_toks": 3})]))
+        requests = instances("loglikelihood", [(TEXTS[2], greedy), (TEXTS[2], "zzz")])
+        assert [is_greedy for _, is_greedy in ours.loglikelihood(requests)] == [True, False]
+        before = model.engine.stats().prefix_hit_tokens
+        ours.loglikelihood(instances("loglikelihood", [(TEXTS[2], "other")]))
+        assert model.engine.stats().prefix_hit_tokens - before == 48
 
 
 def test_the_command_writes_the_hf_backends_results(checkpoint, tmp_path, capsys):
