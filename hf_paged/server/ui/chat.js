@@ -23,9 +23,11 @@ async function ask(text, earlier, settings) {
     for await (const chunk of stream(route, body, signal)) {
       usage = chunk.usage ?? usage;
       for (const choice of chunk.choices) {
+        const added = choice.delta?.content ?? choice.text ?? "";
+        if (!added && !choice.finish_reason) continue; // A stream opens with an empty chunk, before any token.
         firstToken ??= performance.now();
         isCut ||= choice.finish_reason === "length";
-        reply.add(choice.index, choice.delta?.content ?? choice.text ?? "");
+        reply.add(choice.index, added);
       }
     }
   } catch (error) {
@@ -37,7 +39,7 @@ async function ask(text, earlier, settings) {
     settings.adapter && `adapter ${settings.adapter}`,
     `${counted(usage.prompt_tokens, "token")} in, ${number(usage.completion_tokens)} out`,
     settings.beams > 1 ? `${settings.beams} beams, best first` : `first token after ${number(firstToken - start)} ms`,
-    isCut && "cut at max tokens",
+    isCut && "at the limit",
   ]);
   return { answer: reply.text, isWhole: true };
 }

@@ -15,7 +15,7 @@ export function describeServer(settings, models) {
   const chosen = byId("adapter").value;
   const adapters = models.map((model) => model.id).filter((name) => name !== server.model_id);
   const options = adapters.map((name) => new Option(name, name, false, name === chosen));
-  byId("adapter").replaceChildren(new Option(adapters.length ? "None (base model)" : "None loaded", ""), ...options);
+  byId("adapter").replaceChildren(new Option(adapters.length ? "Default" : "None", ""), ...options);
 }
 
 // The form's values, or null once the browser has pointed at one that is not valid.

@@ -25,13 +25,13 @@ function item(request, blockSize) {
     "row",
     element("b", "", `Request ${request.number}`),
     element("span", `status ${status}`, STATUS_NAMES[status] ?? status),
-    element("span", "grow", lesson(request)),
     element("span", "note", `${number(prompt_tokens)} in, ${number(new_tokens)} out`),
+    element("span", "", lesson(request)),
   );
   return element("li", "", heading, table(request, blockSize));
 }
 
-function lesson({ tables, first_column, num_sequences, hit_tokens, prompt_tokens }) {
+function lesson({ tables, first_column, num_sequences, hit_tokens }) {
   const parts = [];
   if (tables.length > 1) {
     const blocks = tables.flat();
@@ -39,7 +39,7 @@ function lesson({ tables, first_column, num_sequences, hit_tokens, prompt_tokens
     const held = counted(new Set(blocks).size, "block");
     parts.push(`${subject}${tables.length} sequences in ${held}, not ${blocks.length}.`);
   }
-  if (hit_tokens) parts.push(`${number(hit_tokens)} of ${number(prompt_tokens)} prompt tokens came from the cache.`);
+  if (hit_tokens) parts.push(`The cache had ${number(hit_tokens)} prompt tokens.`);
   else if (hit_tokens === 0 && !parts.length) parts.push("The whole prompt was new.");
   return parts.join(" ");
 }

@@ -6,7 +6,7 @@ const LONG_MESSAGE = 280;
 const log = byId("log");
 
 export function showPrompt(text) {
-  const summary = element("summary", "", `${text.slice(0, 48)}… (${counted(text.length, "character")})`);
+  const summary = element("summary", "", `${text.slice(0, 48).trimEnd()}… (${counted(text.length, "character")})`);
   const body = text.length > LONG_MESSAGE ? element("details", "", summary, textBox(text)) : textBox(text);
   log.append(turn("user", "You", body));
   log.scrollTop = log.scrollHeight;
