@@ -8,7 +8,7 @@ from math import inf, isnan
 import torch
 from torch import Tensor
 
-from hf_paged.decoding.choice import Candidates, TokenQuery, uniforms
+from hf_paged.decoding.choice import Candidates, TokenQuery, random_bits, uniforms
 from hf_paged.decoding.grammar.masks import allows, apply_masks
 from hf_paged.decoding.grammar.matching import Positions, dead_end
 from hf_paged.decoding.sampling_params import SamplingParams
@@ -32,9 +32,19 @@ class Sampler(DecodingStrategy):
         self._queries = [TokenQuery(1, params.logprobs, sampling) for _ in self.sources]
         # A row's query lists each penalized token once. These are the ones it lists: its prompt's, and its own.
         self._listed: list[tuple[set[int], set[int]]] = []
+        # Most requests are one row whose scores and tokens nothing else follows. A large batch's step is mostly these.
+        is_followed = params.process or params.stop or self.positions or params.repetition_penalty != 1
+        is_reported = params.top_n or params.keep_scores or params.keep_logits
+        self._is_plain = len(self.outputs) == 1 and not (is_followed or is_reported)
 
     def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
         params = self.params
+        if self._is_plain:
+            if params.min_new_tokens:
+                self._queries[0].banned = params.banned_at(self.num_steps)
+            if params.seed is not None:
+                self._queries[0].uniform = random_bits(params.seed, self._streams[0], self.num_steps) / 2**53
+            return self._queries
         if params.repetition_penalty != 1 and not self._listed:
             self._list_prompts()
         if params.process or params.top_n or params.keep_scores or params.keep_logits:
@@ -95,6 +105,14 @@ class Sampler(DecodingStrategy):
                 self.outputs[next(rows)].top[self.num_steps :] = [possible]
 
     def advance(self, picks: list[Candidates]) -> list[Continuation]:
+        if self._is_plain and self.num_steps + 1 < self.params.max_new_tokens and not self.on_step:
+            token_ids, scores, logsumexp = picks[0]
+            if token_ids[0] not in self.params.eos_ids and not isnan(scores[0]):
+                output = self.outputs[0]
+                output.logprobs.append(scores[0] - logsumexp)
+                output.tokens.append(token_ids[0])
+                self.num_steps += 1
+                return [(0, output.tokens)]
         pad_id = self.params.pad_id
         if self.positions:
             self._check_allowed(self.positions, picks)
