@@ -32,7 +32,8 @@ def heavy_requests(num_tokens: int, num_words: int) -> dict[str, Heavy]:
 
     def schema(repeat: int) -> dict[str, Any]:
         properties = {f"field_{repeat}_{number}": {"type": "integer"} for number in range(500)}
-        return {"prompt": "Once", "max_tokens": 4, "guided_json": {"type": "object", "properties": properties}}
+        closed = {"type": "object", "properties": properties, "additionalProperties": False}
+        return {"prompt": "Once", "max_tokens": 4, "guided_json": closed}
 
     stops = [letter * 400_000 for letter in "eta "]
     parts = [{"role": "user", "content": [{"type": "text", "text": ""}] * 60_000}]
@@ -87,7 +88,8 @@ def main() -> None:
     given, repeats = parser.parse_args(), count()
 
     def keep_sending(route: str, body: Callable[[int], dict[str, Any]]) -> tuple[int, float]:
-        start, times = perf_counter(), []
+        times: list[float] = []
+        start = perf_counter()
         while not times or perf_counter() < start + given.seconds:
             request, sent = posted(url + route, body(next(repeats))), perf_counter()
             status = send(request)

@@ -1,11 +1,12 @@
 """`--lora-adapters`, in TGI's syntax."""
 
 import warnings
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from hf_paged.cli.parsing import UserError
+from hf_paged.rows.adapter import attach_adapter
+from hf_paged.rows.row import JobError
 
 
 class Adapter(NamedTuple):
@@ -32,16 +33,11 @@ def read_adapters(text: str) -> list[Adapter]:
 
 
 def load_adapters(model: Any, adapters: list[Adapter], cache_dir: str | None) -> None:
-    if adapters and find_spec("peft") is None:
-        raise UserError("--lora-adapters needs PEFT; run: pip install peft")
     for adapter in adapters:
         where = {key: value for key, value in (("revision", adapter.revision), ("cache_dir", cache_dir)) if value}
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")  # Several adapters are the point.
-                report = model.load_adapter(adapter.source, adapter.peft_name, adapter_kwargs=where)
-        except Exception as error:  # PEFT, safetensors and the Hub each have errors of their own.
-            raise UserError(f"cannot load the adapter {adapter.source!r}: {error}") from error
-        # transformers only warns of these, and would serve the adapter with random or missing parts.
-        if faults := [*getattr(report, "missing_keys", ()), *getattr(report, "unexpected_keys", ())]:
-            raise UserError(f"the adapter {adapter.source!r} is not a plain LoRA for this model: see {min(faults)}")
+                attach_adapter(model, adapter.source, adapter_name=adapter.peft_name, adapter_kwargs=where)
+        except JobError as error:
+            raise UserError(str(error)) from error

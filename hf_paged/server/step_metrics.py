@@ -1,6 +1,7 @@
 """TGI's metrics of a batch, for an engine whose steps mix prompts and decoding."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
@@ -20,7 +21,7 @@ class StepMetrics:
     """A step with any part of a prompt in it is a `prefill`."""
 
     def __init__(self, registry: CollectorRegistry, buckets: Sequence[float]) -> None:
-        def by_method(metric: Counter | Histogram) -> list:  # type: ignore[type-arg]
+        def by_method(metric: Counter | Histogram) -> list[Any]:
             return [metric.labels(method) for method in _METHODS]
 
         self.num_prefills = 0

@@ -35,7 +35,7 @@ class LogprobTable:
 
     def _add(self, token_id: int, logprob: float | None, top: list[tuple[int, float]] | None, offset: int) -> None:
         """As at OpenAI, a token is always among its own alternatives. lm-eval wants the same number in both places."""
-        named = None
+        named: dict[str, float] | None = None
         if top is not None:
             logprobs = {token_id: logprob} | dict(top)
             logprob, named = logprobs[token_id], {}
