@@ -32,7 +32,8 @@ class Job:
         resume: bool,
     ) -> None:
         self._source, self._instructions, self._output = source, instructions, output
-        self._num_rows, columns = 0, {}
+        self._num_rows = 0
+        columns: dict[str, None] = {}
         with _bar(desc="reading", delay=_QUIET_SECONDS, leave=False) as bar:
             for index, row in enumerate(source.rows()):
                 columns |= dict.fromkeys(plan(row, index, instructions).kept)

@@ -102,7 +102,7 @@ def _grammar(values: dict[str, Any], spell: Callable[[str], str]) -> str | None:
     if not given:
         return None
     try:
-        grammar = writers[given[0]](values[given[0]], spell(given[0]))  # type: ignore[operator]
+        grammar = writers[given[0]](values[given[0]], spell(given[0]))
         notation.validate(grammar, spell(given[0]))
     except GrammarError as error:
         raise JobError(str(error)) from None
