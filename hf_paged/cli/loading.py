@@ -28,15 +28,16 @@ def load_model(
     import torch
     from transformers import AutoConfig
 
+    from hf_paged.cli.placement import choose_device_map
     from hf_paged.patching.patch import AutoModelForCausalLM, check_served
 
-    if tp_size == 1 and torch.cuda.is_available():
-        stock.setdefault("device_map", "auto")
     if quantize:
         stock["quantize"] = quantize
     try:
         where = {key: stock[key] for key in ("revision", "trust_remote_code", "cache_dir") if key in stock}
-        check_served(AutoConfig.from_pretrained(name, **where))
+        check_served(config := AutoConfig.from_pretrained(name, **where))
+        if tp_size == 1 and torch.cuda.is_available() and "device_map" not in stock:
+            stock["device_map"] = choose_device_map(config, dtype, quantize, bool(stock.get("trust_remote_code")))
         return AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, paged_config=paged_config, tp_size=tp_size, **stock
         )

@@ -15,6 +15,7 @@ from hf_paged.models.spec import AttentionCall, CacheLayer, MixerCall, ModelSpec
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Redirects, current_step
 from hf_paged.ops.operands import AttentionParams
+from hf_paged.ops.out_of_memory import is_out_of_memory
 from hf_paged.ops.selfcheck import HeadShape
 
 _TRACING = "hf_paged_tracing"
@@ -82,7 +83,7 @@ def trace(caller: ModelCaller) -> ModelSpec:
     except Unsupported:
         raise
     except Exception as error:
-        if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        if is_out_of_memory(error):
             raise
         if any(name.endswith(".indexer") for name in caller.modules):
             raise Unsupported(f"its sparse attention keeps an index in a cache of its own; {_STOCK_ONLY}") from error

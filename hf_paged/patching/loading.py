@@ -56,6 +56,8 @@ def is_compressed(pretrained_model_name_or_path: Any = None, *_: Any, config: An
         return False
     if isinstance(config, transformers.PreTrainedConfig):
         return is_readable(_quantization_of(config))
+    if config is None and pretrained_model_name_or_path is None:
+        return False
     with suppress(OSError, ValueError):  # Stock's loader says what is wrong.
         name, hub = str(config or pretrained_model_name_or_path), {x: stock[x] for x in _HUB_DEFAULTS if x in stock}
         fields, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub)

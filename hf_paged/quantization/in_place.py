@@ -1,5 +1,6 @@
 """Quantizing a model that has been loaded."""
 
+from itertools import chain
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,9 @@ def quantize_in_place(model: Any, scheme: Scheme) -> None:
             weight = rounded(getattr(module, name).mT if is_transposed else getattr(module, name), precision)
         set_quantized(module, name, weight, is_transposed)
         done[ids[path]] = quantized_weight(module, name)
+    for tensor in chain(model.parameters(), model.buffers()):
+        if not tensor.untyped_storage().resizable():  # It lies in a mapped file, and keeps the old weights' pages too.
+            tensor.data = tensor.data.clone()
     model.hf_quantizer = Quantizer()
 
 

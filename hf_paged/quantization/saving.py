@@ -34,12 +34,9 @@ class Quantizer(HfQuantizer):
         return True
 
     def get_state_dict_and_metadata(self, model: Any, *_: Any, **__: Any) -> tuple[dict[str, Tensor] | None, Any]:
-        if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is saved.
-            return None, {}
-        found, model._weight_conversions = (
-            _quantized(model),
-            None,
-        )  # The checkpoint's usual names, such as each expert's.
+        if not (found := _quantized(model)) or getattr(model, "_hf_peft_config_loaded", False):
+            return None, {}  # With an adapter, transformers saves only that.
+        model._weight_conversions = None  # This asks for the checkpoint's usual names, such as each expert's.
         kept = _saved_as_codes(model, found)
         expanded = {path: at for path, (at, _) in found.items() if path not in kept}
         parts = {path + suffix for path in found for suffix in SUFFIXES}

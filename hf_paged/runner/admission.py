@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Sequence as Listing
+from contextlib import suppress
 from copy import copy
 from typing import Any
 
@@ -16,6 +17,7 @@ from hf_paged.models.paged_model import PagedModel
 from hf_paged.models.stand_in import StandIn
 from hf_paged.notices import warn
 from hf_paged.ops.interface import Ops
+from hf_paged.ops.quantized import GROUP_COLUMNS, QuantizedWeight
 from hf_paged.runner.runner import Runner
 from hf_paged.runner.sizing import is_out_of_memory
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
@@ -84,7 +86,7 @@ def _excess_error(model: PagedModel, ops: Ops, block_size: int, fused: Listing[F
     dtype = min(model.spec.dtype, model.caller.embedding.weight.dtype, key=lambda dtype: -torch.finfo(dtype).eps)
     if model.has_quantized_kernels:  # They round activations to 8 bits, which is about as coarse as bfloat16.
         dtype = torch.bfloat16
-    runner = Runner(model.cache_layout(block_size), ops)
+    runner = Runner(model.cache_layout(block_size), ops, cuda_graphs=False)
     logits = _packed_logits(model, forward, runner, tokens)
     if (error := _error(logits, expected, dtype)) <= _FLOAT32_TOLERANCE:
         return 0
@@ -124,9 +126,14 @@ def _is_rowwise_exact(model: PagedModel) -> bool:
 
 
 def _eager_logits(model: PagedModel, tokens: Tensor, noise: float) -> Tensor:
-    """Each row on its own, with no cache. `noise` moves every embedding by that share, up or down."""
+    """Each row on its own, with no cache. `noise` moves every embedding by that share, up or down, and has the
+    quantized linears round their inputs as the kernels do."""
     caller, stand_ins = model.caller, {}
     if noise:
+        for module in caller.modules.values():
+            with suppress(LookupError):
+                if isinstance(model.lora.as_linear(module).weight, QuantizedWeight):
+                    stand_ins[module] = _Rounding(module)
         stand_ins[caller.embedding] = _Shaken(caller.embedding, noise)
     positions = torch.arange(tokens.shape[1], device=model.device).expand_as(tokens)
     return caller.call(caller.probe_redirects("eager", stand_ins), {"input_ids": tokens}, positions, None, None)[
@@ -143,6 +150,15 @@ class _Shaken(StandIn):
         rows = self._module.forward(token_ids)
         signs = torch.randn(rows.shape, generator=torch.Generator().manual_seed(0), device="cpu").sign()
         return (rows * (1 + self._noise * signs.to(rows.device))).to(rows.dtype)
+
+
+class _Rounding(StandIn):
+    """One large feature, such as GPT-2 gives its head, costs the others in its group most of their bits."""
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        groups = hidden.float().unflatten(-1, (-1, GROUP_COLUMNS))
+        steps = groups.abs().amax(-1, keepdim=True) / 127
+        return self._module(((groups / steps).nan_to_num().round() * steps).flatten(-2).to(hidden.dtype))
 
 
 def _packed_logits(model: PagedModel, forward: PackedForward, runner: Runner, tokens: Tensor) -> Tensor:

@@ -63,6 +63,14 @@ def test_a_wrong_description_still_fails_admission(monkeypatch):
     )
 
 
+def test_a_huge_feature_does_not_fail_admission():
+    """As in GPT-2, whose head gets features hundreds of times the size of the others."""
+    model = wide_model("gpt2")
+    with torch.no_grad():
+        model.transformer.ln_f.bias[5], model.lm_head.weight[:, 5] = 100, 0
+    assert hf_paged.explain(hf_paged.quantize(model, "int8")).path == "fused"
+
+
 def test_a_shape_that_the_scheme_cannot_take_stays_with_one_warning():
     with pytest.warns(UserWarning, match=r"layers\.0\.mlp\.down_proj\.weight and 1 more.*multiple of 32") as caught:
         model = quantized_model(intermediate_size=48)

@@ -1,4 +1,6 @@
 import json
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ from safetensors.torch import load_file
 import hf_paged
 from hf_paged.distributed.checkpoint import Checkpoint
 from hf_paged.quantization import rounding
-from tests.quantization.models import bits_of, logits_of, quantized_model, wide_model
+from tests.quantization.models import PAIRS, bits_of, logits_of, quantized_model, wide_model
 
 load = hf_paged.AutoModelForCausalLM.from_pretrained
 
@@ -41,6 +43,15 @@ def test_loading_reads_a_few_rows_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(Checkpoint, "read", lambda *given: sizes.append((part := read(*given)).numel()) or part)
     assert_same_tensors(load(tmp_path, quantize="int4"), expected)
     assert max(sizes) == 1024
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_quantizing_a_loaded_model_lets_go_of_its_weights_and_their_file(tmp_path):
+    wide_model().save_pretrained(tmp_path)
+    model = load(tmp_path)
+    model.engine.score(PAIRS)
+    hf_paged.quantize(model, "int4")
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
 def test_stocks_arguments_apply(tmp_path):

@@ -30,14 +30,17 @@ def run(arguments: argparse.Namespace) -> int:
     import torch
     from transformers import AutoConfig
 
+    from hf_paged.cli.placement import choose_device_map
     from hf_paged.diagnostics.explain import Explanation, explain
     from hf_paged.models.errors import Unsupported
     from hf_paged.patching.patch import AutoModelForCausalLM, check_served
 
     name, trust = arguments.model, {"trust_remote_code": arguments.trust_remote_code}
-    place = {"device_map": "auto"} if torch.cuda.is_available() else {}
+    place = {}
     try:
-        check_served(AutoConfig.from_pretrained(name, **trust))
+        check_served(config := AutoConfig.from_pretrained(name, **trust))
+        if torch.cuda.is_available():
+            place["device_map"] = choose_device_map(config, arguments.dtype, arguments.quantize, *trust.values())
         model = AutoModelForCausalLM.from_pretrained(
             name, dtype=arguments.dtype, quantize=arguments.quantize, **trust, **place
         )

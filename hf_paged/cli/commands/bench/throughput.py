@@ -47,6 +47,8 @@ def run(arguments: argparse.Namespace) -> int:
     from hf_paged.bench.throughput import compare, ragged_tasks
     from hf_paged.cli.machine import describe_device, versions
 
+    if arguments.quantize:  # Stock would expand them at every step, which would flatter the engine.
+        raise UserError("both sides run the same weights, and stock has no kernels for ours; leave out --quantize")
     # Answers of a forced length to random prompts repeat themselves, which would flatter speculation.
     config = paged_config(arguments, frozen_weights=False, speculation="off")
     model = (
