@@ -88,13 +88,15 @@ class ParquetFile:
                     raise not_the_answer(row.place, task)
         return number
 
-    def _answers(self) -> Iterator[dict[str, Any]]:
+    def _journaled(self) -> Iterator[dict[str, Any]]:
         with self._journal_path.open("rb") as file:
-            answers = (json.loads(line) for line in file if line.endswith(b"\n"))
-            if self._schema is None:
-                yield from answers
-            else:  # The journal has dates and the like only as text.
-                yield from (answer | task.kept for answer, task in zip(answers, self._tasks(), strict=False))
+            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+
+    def _answers(self) -> Iterator[dict[str, Any]]:
+        if self._schema is None:
+            return self._journaled()
+        # The journal has dates and the like only as text.
+        return (answer | task.kept for answer, task in zip(self._journaled(), self._tasks(), strict=False))
 
     def _publish(self) -> None:
         if not size_of(self._journal_path):
@@ -116,7 +118,7 @@ class ParquetFile:
         """A column whose values have no common type holds them as text."""
         given = {each.name: each.type for each in self._schema or () if each.name in self._own}
         types = dict.fromkeys(self._own, pa.null())
-        for group in _groups(self._answers()):
+        for group in _groups(self._journaled()):
             for name in dict.fromkeys(name for row in group for name in row if name not in given):
                 types[name] = _widened(types.get(name, pa.null()), [row.get(name) for row in group])
         return pa.schema((types | given).items())
