@@ -91,7 +91,9 @@ def _cache_cases(ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
     sdpa = functional.scaled_dot_product_attention
     # A group's heads as the queries of one head, so that SDPA too reads each key only once.
     dense_decode = partial(sdpa, query[:num_seqs].view(num_seqs, kv_heads, -1, dim), *dense)
-    dense_prompt = partial(sdpa, query[None].transpose(1, 2), *dense[:, :1], is_causal=True, enable_gqa=True)
+    dense_prompt = partial(
+        sdpa, query[None].transpose(1, 2), dense[0, :1], dense[1, :1], is_causal=True, enable_gqa=True
+    )
     for name, stored, width in ("16-bit", model_dtype(), 2 * dim), ("int8", torch.int8, 2 * dim + SCALE_BYTES):
         layer = ops.empty_blocks((tables.numel(), kv_heads, _BLOCK_SIZE, width), stored, keys.device)
         blocks, seq_bytes = KVBlocks([layer], [dim], model_dtype()), layer.nbytes // 2 // num_seqs

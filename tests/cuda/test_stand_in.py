@@ -1,0 +1,105 @@
+"""The stand-in keeps a card's rules, and counts what a step asks of the card."""
+
+import gc
+
+import pytest
+import torch
+import transformers
+
+from hf_paged import Request
+from hf_paged.cli.placement import choose_device_map
+from hf_paged.ops.out_of_memory import is_out_of_memory
+from hf_paged.runner.graphs import CudaRecorder, DecodeGraphs
+from tests.cuda.test_engine import on_card
+from tests.models import test_lora as lora
+from tests.tiny import random_prompts, stock_model
+
+pytestmark = pytest.mark.cuda_emulated
+
+
+def test_results_stay_on_the_card_and_devices_do_not_mix(card):
+    host = torch.arange(4.0)
+    moved = host.cuda()
+    assert {x.device.type for x in (moved[1:], moved * torch.tensor(2), host.to(moved), moved[[0]])} == {"cuda"}
+    assert {x.device.type for x in (host, moved.cpu(), moved.new_zeros(1, device="cpu"))} == {"cpu"}
+    for mistake in lambda: moved + host, lambda: torch.cat([moved, host]), lambda: host[moved.long()], moved.numpy:
+        with pytest.raises((RuntimeError, TypeError), match="device"):
+            mistake()
+
+
+@pytest.mark.parametrize("wait", [torch.Tensor.tolist, torch.Tensor.cpu, lambda x: x[x > 0], lambda x: x[[0]]])
+def test_a_wait_is_counted_and_ends_a_capture(card, wait):
+    values = torch.ones(2, device="cuda")
+    wait(values)
+    assert card.counts["syncs"] == 1
+    with pytest.raises(RuntimeError, match="capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        wait(values)
+
+
+def test_a_graph_follows_values_but_neither_python_nor_new_addresses(card):
+    values, weight, factors = torch.ones(2, device="cuda"), torch.nn.Parameter(torch.ones(2, device="cuda")), [2]
+    replay = CudaRecorder(values.device)(lambda: (values * factors[0]).add_(weight))
+    values += 1
+    factors[0], weight.data = 100, weight.data * 100
+    assert replay().tolist() == [5, 5]
+
+
+def test_no_garbage_is_collected_during_a_capture(card):
+    device, collects = torch.device("cuda", 0), []
+    graphs = DecodeGraphs(device, lambda: CudaRecorder(device))
+    graphs.load(torch.zeros(8, dtype=torch.int32), key=0)
+    graphs.run(1, lambda inputs: collects.append(gc.isenabled()) or torch.zeros(1, 3, device=device))
+    assert collects == [False, False]
+    assert gc.isenabled()
+
+
+# The most syncs, uploads and further calls beside the replay.
+DECODE_COSTS = {
+    "greedy": ({}, (1, 1, 15)),
+    "lora": ({}, (1, 1, 15)),
+    "sampled": ({"do_sample": True}, (2, 2, 40)),
+    "top-p": ({"do_sample": True, "top_k": 0, "top_p": 0.9}, (2, 2, 50)),
+    "penalty": ({"repetition_penalty": 1.2}, (2, 2, 15)),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", DECODE_COSTS)
+def test_what_a_decode_step_asks_of_the_card(card, kind):
+    settings, most = DECODE_COSTS[kind]
+    engine = on_card(lora.adapted() if kind == "lora" else stock_model(), speculation="off", block_size=16).engine
+
+    def counts(num_tokens):
+        card.counts.clear()
+        fields = settings | {"max_new_tokens": num_tokens, "eos_token_id": [], "seed": 0}
+        engine.generate([Request(prompt, **fields) for prompt in random_prompts(2, 3)])
+        return card.counts.copy()
+
+    counts(2)  # Captures the graph.
+    step = counts(3) - counts(2)
+    assert (step["replays"], step["launches"]) == (1, 0)
+    assert all(step[name] <= limit for name, limit in zip(("syncs", "uploads", "calls"), most, strict=True)), step
+
+
+@pytest.mark.parametrize(
+    ("dtype", "quantize", "expected"),
+    [("auto", None, "auto"), ("bfloat16", None, {"": 0}), ("float32", "int8", {"": 0})],
+)
+def test_a_model_that_fits_one_card_is_not_spread(card, monkeypatch, dtype, quantize, expected):
+    """100 million weights, and cards of 256 MiB."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    config = transformers.LlamaConfig(vocab_size=780_000, hidden_size=64, num_hidden_layers=0, num_attention_heads=1)
+    assert choose_device_map(config, dtype, quantize) == expected
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("CUDA error: out of memory", True),
+        ("CUDA failed in attention: out of memory", True),
+        ("CUDA error: an illegal memory access was encountered", False),
+    ],
+)
+def test_which_errors_mean_that_memory_ran_out(message, expected):
+    assert is_out_of_memory(RuntimeError(message)) == expected
