@@ -14,7 +14,8 @@ from hf_paged.engine.scoring import score_step
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.engine.speculation import Speculator
 from hf_paged.engine.step_report import StepReport, Stopwatch, Watcher
-from hf_paged.runner.sizing import grown_size, is_out_of_memory, shrunk_limits
+from hf_paged.ops.out_of_memory import is_out_of_memory
+from hf_paged.runner.sizing import grown_size, shrunk_limits
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
 from hf_paged.scheduling.scheduler import Scheduler
 from hf_paged.scheduling.sequence import Status
@@ -155,7 +156,7 @@ class EngineCore:
             try:
                 queries += request.strategy.query(logits, end)
             except Exception as error:
-                if isinstance(error, torch.OutOfMemoryError) and len(self.scheduler.running) > 1:
+                if is_out_of_memory(error) and len(self.scheduler.running) > 1:
                     raise
                 self._retire(request, error)
                 queries += [TokenQuery()] * len(request.strategy.sources)
