@@ -43,18 +43,6 @@ def check_tensor(
         raise ValueError(f"{name} has no memory of its own: it is a {type(tensor).__name__}")
 
 
-def check_cache(cache: Tensor, key_dim: int, device_type: str, max_head_dim: int) -> None:
-    """`cache` is one layer of `KVBlocks`."""
-    if cache.device.type != device_type:
-        raise ValueError(f"the cache must be on {device_type}, not on {cache.device}")
-    check_tensor("the cache", cache, cache.device, cache.dtype, (None, None, None, None))
-    _, num_kv_heads, block_size, width = cache.shape
-    if not num_kv_heads:
-        raise ValueError("the cache has no heads")
-    if reason := unsupported_cache(cache.dtype, key_dim, width - key_dim, block_size, max_head_dim):
-        raise ValueError(reason)
-
-
 def check_layer(blocks: KVBlocks, layer: int, device_type: str, max_head_dim: int) -> None:
     cache, dtype = blocks.layers[layer], blocks.dtype_of(layer)
     if cache.device.type != device_type:
@@ -87,18 +75,6 @@ def check_batch(batch: AttentionBatch, device: torch.device) -> None:
     num_seqs = batch.context_lens.shape[0]
     check_tensor("query_starts", batch.query_starts, device, torch.int32, (num_seqs + 1,))
     check_tensor("table_starts", batch.table_starts, device, torch.int32, (num_seqs,))
-
-
-def check_query(query: Tensor, cache: Tensor, key_dim: int, batch: AttentionBatch) -> None:
-    check_tensor("query", query, cache.device, cache.dtype, (batch.slots.shape[0], None, key_dim), contiguous=False)
-    if not query.shape[1] or query.shape[1] % cache.shape[1]:
-        raise ValueError(f"{query.shape[1]} query heads do not divide among {cache.shape[1]} key heads")
-
-
-def check_key_value(key: Tensor, value: Tensor, cache: Tensor, key_dim: int, batch: AttentionBatch) -> None:
-    heads = batch.slots.shape[0], cache.shape[1]
-    check_tensor("key", key, cache.device, cache.dtype, (*heads, key_dim), contiguous=False)
-    check_tensor("value", value, cache.device, cache.dtype, (*heads, cache.shape[3] - key_dim), contiguous=False)
 
 
 def checked_rope(rope: Rope, cache: Tensor, key_dim: int, batch: AttentionBatch) -> Rope:

@@ -48,6 +48,8 @@ def select_ops(
                     RuntimeWarning,
                 )
                 return ReferenceOps()
+            if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
+                warn(f"{device} has no tensor cores for bfloat16, so attention is slower; use dtype=torch.float16")
     return ops
 
 
