@@ -48,7 +48,8 @@ class EngineCore:
     def step(self, watcher: Watcher | None = None, max_chunk: int = 0) -> StepReport:
         assert self.snapshot
         self._is_torn, watch = True, Stopwatch()
-        output = self.scheduler.schedule(max_chunk)
+        self.scheduler.max_chunk = max_chunk
+        output = self.scheduler.schedule()
         has_prefill = bool(output.num_admitted) or output.num_tokens > len(output.chunks)
         num_running = len(self.scheduler.running)
         try:
@@ -195,8 +196,8 @@ class EngineCore:
             if keys:
                 keys.read_ended(self.runner.cache, sequences, strategy, goes_on=bool(continuations))
             most = request.snapshot.model.max_positions
-            for _, tokens in continuations if most else ():
-                if len(tokens) > most:
+            for _, tokens in continuations:
+                if most and len(tokens) > most:
                     raise ValueError(
                         f"the text has reached the model's {most} positions without an end; lower max_new_tokens"
                     )

@@ -242,7 +242,7 @@ class Engine:
                 state.on_progress = state.on_end = None
             self._client.abort(states)
 
-    def wait(self, is_satisfied: Callable[[], bool], states: list[RequestState]) -> None:
+    def wait(self, is_satisfied: Callable[[], bool], states: Sequence[RequestState]) -> None:
         """Run steps until the condition holds, which these submitted requests must bring about."""
         self._client.wait(is_satisfied, states)
 

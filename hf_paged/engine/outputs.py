@@ -55,9 +55,9 @@ class TokenReader:
         common = index, token_id, text, row.logprobs[step] if request.logprobs else None, reason
         if not isinstance(request, DetailedRequest):
             return Token(*common)
-        of_prompt = (scores.logprobs, scores.top) if (scores := state.token_scores) else (None, None)
+        prompt_logprobs, prompt_top = (scores.logprobs, scores.top) if (scores := state.token_scores) else (None, None)
         top, score = row.top[step] if row.top else [], row.score if reason else None
-        return DetailedToken(*common, top, score, *of_prompt, state.num_guessed)
+        return DetailedToken(*common, top, score, prompt_logprobs, prompt_top, state.num_guessed)
 
 
 def _detokenizer(state: RequestState, request: Request) -> Detokenizer | None:

@@ -13,7 +13,7 @@ from hf_paged.engine.core_client import CoreClient
 _DELAY_SECONDS = 2.0  # A shorter call shows nothing.
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
+class _Bar(tqdm):
     monitor_interval = 0  # The steps redraw it, so it needs no thread.
 
 

@@ -29,7 +29,7 @@ TokenRequest = tuple[tuple[str, str] | None, list[int], list[int]]
 
 
 @register_model("hf-paged")
-class PagedLM(HFLM):  # type: ignore[misc]
+class PagedLM(HFLM):
     """Takes `hf`'s arguments, `quantize` and the fields of `PagedConfig`."""
 
     def __init__(self, pretrained: Any = None, *args: Any, **arguments: Any) -> None:

@@ -30,7 +30,8 @@ class Scheduler(Generic[Group]):
         self.num_swapped_blocks = 0
         self._tickets = count()
         self._dropped_swaps: list[int] = []
-        self._max_chunk = 0
+        # If set, a prompt beside others that are decoding gets that many tokens a step, and lets later ones by.
+        self.max_chunk = 0
         self._held_back: list[Sequence] = []  # The prompts to which that applies in this step.
         self._being_scored: set[bytes] = set()  # The keys of the blocks that the step is to score.
 
@@ -84,9 +85,8 @@ class Scheduler(Generic[Group]):
         self.waiting.move_to_end(group, last=False)
         group.status = Status.PREEMPTED
 
-    def schedule(self, max_chunk: int = 0) -> SchedulerOutput[Group]:
-        """With `max_chunk`, a prompt beside others that are decoding gets that many tokens, and lets later ones by."""
-        self._max_chunk, self._held_back = max_chunk, []
+    def schedule(self) -> SchedulerOutput[Group]:
+        self._held_back = []
         output: SchedulerOutput[Group] = SchedulerOutput(
             dropped_swaps=self._dropped_swaps, state_copies=self._state_copies
         )
@@ -265,9 +265,9 @@ class Scheduler(Generic[Group]):
         for sequence in sequences:
             owed += len(sequence.tokens) - sequence.num_computed
             has_blocks &= len(sequence.tokens) <= len(sequence.blocks) * block_size
-        is_held_back = 0 < self._max_chunk < min(owed, budget) and self._would_stall_others(group)
+        is_held_back = 0 < self.max_chunk < min(owed, budget) and self._would_stall_others(group)
         if is_held_back:
-            budget = self._max_chunk
+            budget = self.max_chunk
             self._held_back.append(sequences[0])
         elif owed <= budget and has_blocks:
             for sequence in sequences:

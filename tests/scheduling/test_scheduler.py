@@ -51,7 +51,7 @@ def test_random_arrivals_forks_and_aborts(seed):
     limits = Limits(size, num_blocks, rng.choice([1, 5, 16, 99]), rng.choice([1, 4, 99]), rng.choice([0, 6, 999]),
                     retained_blocks=rng.choice([0, 3, 99]))  # fmt: skip
     scheduler, memory, swapped = Scheduler(limits, Counters()), [[None] * size for _ in range(num_blocks)], {}
-    tokens_left, max_chunk = {}, seed % 3
+    tokens_left, scheduler.max_chunk = {}, seed % 3
     for step in range(20_000):
         if step < 60 and rng.random() < 0.5:
             prompt, width, budget = (
@@ -67,7 +67,7 @@ def test_random_arrivals_forks_and_aborts(seed):
             group = rng.choice(list(tokens_left))
             scheduler.remove(group)
             del tokens_left[group]
-        output = scheduler.schedule(max_chunk)
+        output = scheduler.schedule()
         assert not output.rejected
         assert output.num_tokens <= max(limits.max_batch_tokens, 4)
         assert scheduler.num_swapped_blocks <= limits.swap_blocks
@@ -133,12 +133,13 @@ def test_a_draft_takes_only_free_blocks_and_gives_back_those_of_wrong_guesses():
 
 def test_a_long_prompt_beside_a_decoding_one_is_held_back_and_lets_short_ones_by():
     scheduler = Scheduler(Limits(4, 99, 64, 8), Counters())
+    scheduler.max_chunk = 8
     decoding, long, short, twin = (
         SequenceGroup([Sequence(array("i", tokens), b"")], 1) for tokens in ([1], [2] * 21, [3] * 5, [2] * 22)
     )
 
     def step():
-        output = scheduler.schedule(max_chunk=8)
+        output = scheduler.schedule()
         for group in output.choosing:
             scheduler.branch(group, [extended(group, 0, 5)])
         return {chunk.group: chunk.end - chunk.start for chunk in output.chunks}
