@@ -36,15 +36,15 @@ def run(arguments: argparse.Namespace) -> int:
     num_gpus = torch.cuda.device_count()
     if "cuda_memory_fraction" in flags and not num_gpus:
         notices.append("--cuda-memory-fraction has no effect here: there is no GPU; use --cache-memory")
-    paged_config = plan.paged_config(num_gpus)
+    paged_config, num_shard = plan.paged_config(num_gpus), plan.num_shard(num_gpus)
     return run_sharded(
-        plan.num_shard(num_gpus),
+        num_shard,
         lambda tp_size: load_model(plan.model_id, plan.dtype, paged_config, tp_size, plan.quantize, **plan.where),
-        lambda model: _lead(model, plan, notices),
+        lambda model: _lead(model, plan, notices, num_shard),
     )
 
 
-def _lead(model: Any, plan: LaunchPlan, notices: list[str]) -> int:
+def _lead(model: Any, plan: LaunchPlan, notices: list[str], num_shard: int) -> int:
     from hf_paged.server import running
 
     running.configure_logging(plan.log_level, plan.logs_json)
@@ -58,6 +58,8 @@ def _lead(model: Any, plan: LaunchPlan, notices: list[str]) -> int:
         app = server.create_app(model, tokenizer, **plan.settings | {"model_sha": _commit(plan)})
     except ValueError as error:
         raise UserError(str(error)) from error
+    if num_shard == 1:  # Nobody else holds the model, so no request need spend milliseconds on looking for changes.
+        model.engine.client.pinned = model.engine.snapshot()
     try:
         listener = running.listen(*plan.address)
     except OSError as error:
