@@ -41,6 +41,9 @@ def describe(app: FastAPI, has_key: bool) -> dict[str, Any]:
             operation["responses"][status] = {"description": meaning, **_json_content("Error")}
         if has_key:
             operation["security"] = [{"key": []}]
+    lookup = schema["paths"]["/v1/models/{name}"]["get"]["responses"]
+    del lookup["422"]  # FastAPI's own, which cannot happen.
+    lookup["404"] = {"description": _ERRORS["404"], **_json_content("Error")}
     return schema
 
 

@@ -1,5 +1,6 @@
 """TGI's own routes, on the wire and through `huggingface_hub`."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -130,6 +131,7 @@ def test_status_routes(server, hub):
     assert "/api-doc/openapi.json" in server.get("/docs").text
     schema = server.get("/api-doc/openapi.json").json()
     assert "best_of" in schema["components"]["schemas"]["Parameters"]["properties"]
+    assert set(re.findall(r"#/components/schemas/(\w+)", str(schema))) <= schema["components"]["schemas"].keys()
     assert server.get("/nowhere").json().keys() == server.get("/generate").json().keys() == {"error", "error_type"}
 
 

@@ -55,7 +55,7 @@ def status_routes(service: Service) -> APIRouter:
         """The model and its adapters, as OpenAI lists them."""
         return {"object": "list", "data": [described(name) for name in (model.name, *model.adapters.names)]}
 
-    @router.get("/v1/models/{name:path}", responses={404: {"description": "No such model is served"}})
+    @router.get("/v1/models/{name:path}")
     async def one_model(name: str) -> dict[str, Any]:
         """The model or one of its adapters."""
         if name not in (model.name, *model.adapters.names):
