@@ -29,7 +29,7 @@ class GroupedExperts(StandIn):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         weight = self._up.weight
-        if len(args) != 3 or kwargs or args[0].dtype != weight.dtype or is_cast_by_autocast(weight):
+        if len(args) != 3 or kwargs or args[0].dtype != weight.dtype or is_cast_by_autocast(args[0]):
             return self._module(*args, **kwargs)
         hidden, expert_ids, weights = args
         mixed = mix_experts(self._ops, hidden, expert_ids, weights, len(weight), self._mlp)

@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -197,7 +197,7 @@ class PagedModel:
         active = [term for x in self.lora.linears.values() if x.adapters for term in x.adapters[None]]
         tensors = chain(self.module.parameters(), self.module.buffers())
         addresses = [x.data_ptr() for tensor in tensors for x in inner_tensors(tensor)]
-        return self.findings, addresses, [(term.a.weight.data_ptr(), term.scale) for term in active]
+        return self.findings, addresses, [(cast(Tensor, term.a.weight).data_ptr(), term.scale) for term in active]
 
     def _callers_modes(self) -> tuple[dict[str, torch.dtype], bool, bool]:
         autocast = {

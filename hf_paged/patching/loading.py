@@ -73,7 +73,7 @@ class Loader:
     ) -> None:
         if others or pretrained_model_name_or_path is None:
             raise NotSliceable("it is not given by its name alone")
-        self._class = getattr(stock_load, "__self__", object)
+        self._class: Any = getattr(stock_load, "__self__", object)
         self.scheme, self._name = scheme, str(pretrained_model_name_or_path)
         self._rest = rest = {key: value for key, value in stock.items() if key not in _IDLE_ARGUMENTS}
         self._hub = {key: value for key in _HUB_DEFAULTS if (value := rest.pop(key, None)) is not None}

@@ -1,7 +1,6 @@
 """`save_pretrained` and `dequantize` of a quantized model, through the hooks that transformers has for them."""
 
 import json
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -111,8 +110,9 @@ def _as_stored(model: Any, weights: dict[str, QuantizedWeight]) -> dict[str, Qua
         for i in range(3)
     )
     bits = revert_weight_conversion(model, {path: _filled(x.scales, x.bits) for path, x in weights.items()})
-    stored = {name: QuantizedWeight(codes[name], scales[name], zeros.get(name), 0) for name in codes}
-    return {name: replace(weight, bits=int(bits[name][0, 0])) for name, weight in stored.items()}
+    for numbers in (scales, zeros, bits):  # Some versions drop every dimension of size 1 when they split experts.
+        numbers.update({name: x.reshape(len(codes[name]), -1) for name, x in numbers.items()})
+    return {name: QuantizedWeight(codes[name], scales[name], zeros.get(name), int(bits[name][0, 0])) for name in codes}
 
 
 def _filled(like: Tensor, value: int) -> Tensor:

@@ -128,7 +128,8 @@ def _is_rowwise_exact(model: PagedModel) -> bool:
 def _eager_logits(model: PagedModel, tokens: Tensor, noise: float) -> Tensor:
     """Each row on its own, with no cache. `noise` moves every embedding by that share, up or down, and has the
     quantized linears round their inputs as the kernels do."""
-    caller, stand_ins = model.caller, {}
+    caller = model.caller
+    stand_ins: dict[nn.Module, StandIn] = {}
     if noise:
         for module in caller.modules.values():
             with suppress(LookupError):

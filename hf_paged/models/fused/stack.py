@@ -39,7 +39,7 @@ class DeferredLayer(StandIn):
         step: Step = current_step.get()
         if self._is_first:
             # A wrapper around the model's forward can turn autocast on, which no call can see beforehand.
-            is_suited = hidden_states.dtype == self._weight.dtype and not is_cast_by_autocast(self._weight)
+            is_suited = hidden_states.dtype == self._weight.dtype and not is_cast_by_autocast(hidden_states)
             step.deferred_input, step.deferred_ropes = hidden_states if is_suited else None, []
         if step.deferred_input is None:
             return self._module(hidden_states, *args, **kwargs)
