@@ -19,6 +19,7 @@ from hf_paged.decoding.repetition import penalize
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.slices import row_slices, rows_per_slice
 from hf_paged.ops.interface import Ops, TopK
+from hf_paged.ops.transfer import upload
 
 # Up to this top-k, a row is sampled among its best candidates and the rest of the vocabulary is never touched again.
 _MAX_NARROW_TOP_K = 256
@@ -140,7 +141,7 @@ def _penalize_and_ban(logits: Tensor, queries: list[TokenQuery]) -> None:
     for penalty, rows in listed.items():
         penalize(logits, np.concatenate(rows), penalty)
     if banned := [row * vocab_size + token_id for row, query in enumerate(queries) for token_id in query.banned]:
-        logits.view(-1).index_fill_(0, torch.tensor(banned, device=logits.device), -inf)
+        logits.view(-1).index_fill_(0, upload(torch.tensor(banned, device="cpu"), logits.device), -inf)
     apply_masks(logits, [query.mask for query in queries])
 
 
@@ -164,7 +165,7 @@ class _Draws:
         table = np.array(distinct, dtype=np.float32 if logits.is_mps else np.float64)
         table = table.take([places[id(queries[row].sampling)] for row in rows], axis=0)
         table[:, 0], table[:, -1] = rows, [queries[row].uniform for row in rows]
-        columns = torch.from_numpy(table).to(logits.device).split(1, dim=1)
+        columns = upload(torch.from_numpy(table), logits.device).split(1, dim=1)
         self.rows, self.temperature, self.top_k = columns[0].long().squeeze(1), columns[1].float(), columns[2].long()
         self.top_p, self.min_p, self.uniform = columns[3:]
 

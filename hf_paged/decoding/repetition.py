@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_paged.decoding.slices import row_slices
 from hf_paged.decoding.step import Process, ProcessRecipe, Step
+from hf_paged.ops.transfer import upload
 
 _MIN_SPARE_COLUMNS = 16
 _MAX_RECENT_NGRAMS = 16
@@ -26,7 +27,7 @@ def penalize(scores: Tensor, places: np.ndarray, penalty: float) -> None:
         with np.errstate(all="ignore"):  # Like torch, let a huge score overflow without a warning.
             values[places] = np.where(seen < 0, seen * factor, seen / factor)
     else:
-        index = torch.from_numpy(places).to(flat.device)
+        index = upload(torch.from_numpy(places), flat.device)
         found = flat[index]
         flat[index] = torch.where(found < 0, found * penalty, found / penalty)
 
@@ -68,7 +69,7 @@ class _SeenTokens(Process):
             seen = self._table[first_row : first_row + len(rows), : self._width]
             first_row += len(rows)
             if self._penalty is None:
-                rows.scatter_(1, torch.from_numpy(seen).to(rows.device), -inf)
+                rows.scatter_(1, upload(torch.from_numpy(seen), rows.device), -inf)
             else:
                 penalize(rows, seen + np.arange(0, rows.numel(), rows.shape[1])[:, None], self._penalty)
 
@@ -146,7 +147,8 @@ class _SeenNGrams(Process):
             if 0 <= token_id < vocab_size
         ]
         if places:
-            scores.view(-1).index_fill_(0, torch.from_numpy(np.array(places, dtype=np.int64)).to(scores.device), -inf)
+            index = upload(torch.from_numpy(np.array(places, dtype=np.int64)), scores.device)
+            scores.view(-1).index_fill_(0, index, -inf)
 
     def follow(self, step: Step) -> None:
         pairs = zip(step.inherited(self._rows), step.token_ids, strict=True)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.decoding.slices import rows_per_slice
+from hf_paged.ops.transfer import upload
 
 
 def allows(mask: bytes, token_id: int) -> bool:
@@ -22,7 +23,7 @@ def apply_masks(scores: Tensor, masks: Sequence[bytes | None]) -> None:
     width = -(-vocab_size // 8)
     if not (joined := bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks if mask)):
         return
-    packed = torch.frombuffer(joined, dtype=torch.uint8).view(-1, width).to(scores.device)
+    packed = upload(torch.frombuffer(joined, dtype=torch.uint8).view(-1, width), scores.device)
     table, size, row, num_done = _ceilings(scores.device, scores.dtype), rows_per_slice(scores), 0, 0
     for is_masked, run in groupby(masks, bool):
         num_rows = len(list(run))
