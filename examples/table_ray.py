@@ -1,4 +1,7 @@
-"""Label a table with Ray Data, on the cluster that RAY_ADDRESS names or else here. It needs `hf-paged[ray]`."""
+"""Label a table with Ray Data, on the cluster that RAY_ADDRESS names or else here.
+
+It needs `pip install '.[ray]'`, in a clone of this repository.
+"""
 
 import sys
 from pathlib import Path

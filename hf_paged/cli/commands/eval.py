@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if not find_spec("lm_eval"):
-        raise UserError("lm-eval is not installed; run pip install 'hf-paged[eval]'")
+        raise UserError("lm-eval is not installed; in a clone of hf_paged, run: pip install '.[eval]'")
     from lm_eval.__main__ import cli_evaluate
 
     given = arguments.harness_arguments or ["--help"]
