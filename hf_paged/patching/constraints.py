@@ -35,6 +35,8 @@ class Constraints:
 
     def of_prompts(self, start: int, end: int) -> dict[str, Any]:
         """The arguments for a call with only those prompts."""
+        if any(is_per_prompt(name, value) and len(value) < end for name, value in self.given.items()):
+            self.check_count(end)  # A generator's prompts cannot be counted beforehand.
         return {name: value[start:end] if is_per_prompt(name, value) else value for name, value in self.given.items()}
 
     def compile(self, num_prompts: int, vocab_size: int, config: Any) -> list[Grammar | None]:
@@ -87,6 +89,13 @@ def compile_constraint(given: Mapping[str, Any], tokenizer: Any, vocab_size: int
         raise GrammarError(f"`{name}` needs the model's tokenizer: pass tokenizer=tokenizer")
     eos_ids = [] if config._eos_token_tensor is None else config._eos_token_tensor.flatten().tolist()
     return compiler_for(tokenizer, vocab_size, eos_ids).compile(grammar, name)
+
+
+def warn_if_in_config(config: Any) -> None:
+    """A `GenerationConfig` takes any field, and a program may have its own use for one of these names."""
+    for name in CONSTRAINTS:
+        if getattr(config, name, None) is not None:
+            warn(f"`{name}` has no effect in a GenerationConfig; pass it to generate() itself, with the tokenizer")
 
 
 def warn_if_cut_short(are_whole: Iterable[bool]) -> None:

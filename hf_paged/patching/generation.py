@@ -23,7 +23,7 @@ from hf_paged.models.step import current_step
 from hf_paged.notices import warn
 from hf_paged.patching.adapter_names import take_names, watch_peft
 from hf_paged.patching.constrained_fallback import run_constrained
-from hf_paged.patching.constraints import current_constraints, taking_constraints
+from hf_paged.patching.constraints import current_constraints, taking_constraints, warn_if_in_config
 from hf_paged.patching.loop_call import LoopCall
 from hf_paged.patching.overrides import Overrides
 from hf_paged.patching.padded_call import PaddedCall
@@ -190,6 +190,8 @@ class PagedGeneration(Redirected):
             constraints.has_reached_loop = True
             num_prompts = len(input_ids) // max(generation_config.num_beams, generation_config.num_return_sequences)
             grammars = constraints.compile(num_prompts, self.config.get_text_config().vocab_size, generation_config)
+        else:
+            warn_if_in_config(generation_config)
         asked = LoopCall(
             self, loop, input_ids, logits_processor, stopping_criteria, generation_config, arguments, grammars
         )

@@ -290,3 +290,35 @@ def test_a_tokenizer_that_has_truncated_still_serves_and_is_not_kept(paged):
 def test_llguidance_is_imported_only_when_needed():
     program = "import sys, hf_paged; hf_paged.pipeline; sys.exit('llguidance' in sys.modules)"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("text", ["<think>a", "a</s>b"])
+def test_text_that_is_also_a_marker_is_spelled(text):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<think>"])
+    engine = patched(byte_model(vocab_size=len(tokenizer))).engine
+    forms = [{"regex": text}, {"choices": [text]}, {"json_schema": {"const": text}}]
+    results = engine.generate([Request(PROMPTS[0], tokenizer=tokenizer, max_new_tokens=20, **form) for form in forms])
+    answers = [(result.outputs[0].text, result.outputs[0].finish_reason) for result in results]
+    assert answers == [(each, "eos_token") for each in (text, text, json.dumps(text))]
+
+
+@pytest.mark.parametrize(
+    ("schema", "advice"),
+    [({"name": "n", "schema": {"type": "null"}}, "under it"), ('{"title": "t", "age": "int"}', "'age'.*properties")],
+)
+def test_an_object_that_would_allow_any_json_is_refused(paged, schema, advice):
+    with pytest.raises(ValueError, match=f"any JSON.*{advice}"):
+        paged.engine.generate([ask(json_schema=schema)])
+
+
+def test_a_constraint_in_a_generation_config_is_pointed_out(paged):
+    config = hf_paged.GenerationConfig(regex="a", max_new_tokens=1)
+    with pytest.warns(UserWarning, match="`regex` has no effect in a GenerationConfig"):
+        paged.generate(torch.tensor(PROMPTS[:1]), generation_config=config, tokenizer=TOKENIZER)
+
+
+def test_a_generator_with_more_prompts_than_constraints(paged):
+    pipe = hf_paged.pipeline("text-generation", paged, tokenizer=byte_tokenizer())
+    with pytest.raises(ValueError, match="1 entries for 2 prompt"):
+        list(pipe((text for text in "ab"), choices=[["x"]], max_new_tokens=3))

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, ref
 
 from hf_paged.decoding.grammar.errors import GrammarError, not_valid
 from hf_paged.decoding.grammar.matching import Grammar
+from hf_paged.decoding.grammar.notation import without_forcing
 from hf_paged.lazy import lazy_property
 
 if TYPE_CHECKING:
@@ -58,6 +59,8 @@ class GrammarCompiler:
         from hf_paged.decoding.grammar import trial
 
         tokenizer = self._guidance_tokenizer
+        if self._spells_markup(text):
+            text = without_forcing(text)
         if self._is_guarded:
             with self._trial_lock:
                 if fault := self._try(text):
@@ -67,6 +70,18 @@ class GrammarCompiler:
         return matcher.get_error() or Grammar(
             matcher, first_mask, frozenset(self._eos_ids), trial.CPU_SECONDS if self._is_guarded else None
         )
+
+    def _spells_markup(self, grammar: str) -> bool:
+        """llguidance tokenizes the text that a grammar forces, and then refuses a token such as `<think>` in it.
+        A grammar that also gives the token's id does not force its text."""
+        unescaped = grammar.replace("\\", "")
+        return any(text in unescaped and f"<[{token_id}]>" not in grammar for token_id, text in self._markup.items())
+
+    @lazy_property
+    def _markup(self) -> dict[int, str]:
+        tokenizer: Any = self._tokenizer()
+        added = tokenizer.added_tokens_decoder.items()
+        return {key: token.content for key, token in added if self._guidance_tokenizer.is_special_token(key)}
 
     def _try(self, grammar: str) -> str:
         lines: list[Any] = [grammar]

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from hf_paged.decoding.grammar.errors import GrammarError, not_valid
-from hf_paged.decoding.grammar.schemas import enforceable
+from hf_paged.decoding.grammar.schemas import enforceable, stray_key
 
 CONSTRAINTS = ("json_schema", "regex", "choices")
 # Whitespace is restricted, or a model could write it until it runs out of tokens.
@@ -42,7 +42,12 @@ def from_choices(choices: Any, name: str = "choices") -> str:
 
 
 def from_schema(schema: Any, name: str = "json_schema") -> str:
-    return f"start: {schema_rule(schema, name)}"
+    rule = schema_rule(schema, name)
+    parsed = json.loads(schema) if isinstance(schema, str) else schema
+    if isinstance(parsed, dict) and (stray := stray_key(parsed)):
+        advice = "give what is under it" if stray == "schema" else 'list the fields under "properties"'
+        raise GrammarError(f"`{name}` would allow any JSON, since {stray!r} sets no rule in JSON Schema; {advice}")
+    return f"start: {rule}"
 
 
 def schema_rule(schema: Any, name: str) -> str:
@@ -50,6 +55,13 @@ def schema_rule(schema: Any, name: str) -> str:
     if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
         return _class_rule(schema, name)
     return _rule(schema, name, is_closed=False)
+
+
+def without_forcing(grammar: str) -> str:
+    """The same texts, but those that leave no choice may be cut into tokens in any way."""
+    if grammar.startswith("{"):  # llguidance wraps a regular expression's grammar in JSON.
+        grammar = json.loads(grammar)["grammars"][0]["lark_grammar"]
+    return f'{grammar}\n%llguidance {{"no_forcing": true}}'
 
 
 @lru_cache(256)

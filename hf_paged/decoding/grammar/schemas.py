@@ -11,6 +11,13 @@ Schema = dict[str, Any]
 _HOLD_ONE = ("items", "additionalProperties")
 _HOLD_A_LIST = ("anyOf", "oneOf", "allOf", "prefixItems")
 _HOLD_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_ANNOTATIONS = ("$schema", "$id", "$comment", "title", "description", "default", "examples", "deprecated")
+_RULES = frozenset((
+    *_HOLD_ONE, *_HOLD_A_LIST, *_HOLD_BY_NAME, "type", "enum", "const", "$ref", "required", "propertyNames", "pattern",
+    "format", "minLength", "maxLength", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf",
+    "minItems", "maxItems", "uniqueItems", "minProperties", "maxProperties", "not", "if", "contains",
+    "dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties",
+))  # fmt: skip
 
 # Any text parses as one of these.
 _FREE_FORMATS = ("path", "file-path", "directory-path", "binary", "password")
@@ -34,6 +41,12 @@ _KEY_PATTERNS = _PATTERNS | {
     "date": "[1-9][0-9]{3}-((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
 }
 _DECIMAL_PATTERN_START = "^(?!^[-+.]*$)"  # Some releases of pydantic give a Decimal's text a lookahead.
+
+
+def stray_key(root: Schema) -> str | None:
+    """A key of an object that has no rule at all, such as a sample answer or OpenAI's wrapper around a schema."""
+    strays = [key for key in root if key not in _ANNOTATIONS] if _RULES.isdisjoint(root) else []
+    return "schema" if "schema" in strays else next(iter(strays), None)
 
 
 def enforceable(root: Schema, is_closed: bool) -> Schema:
