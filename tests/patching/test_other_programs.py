@@ -155,6 +155,12 @@ def test_run_names_a_missing_program(command, mention, capsys):
     assert mention in capsys.readouterr().err
 
 
+def test_run_shows_a_programs_broken_pipe_as_python_does(tmp_path, capsys):
+    (tmp_path / "program.py").write_text("raise BrokenPipeError('its own')")
+    assert main(["run", str(tmp_path / "program.py")]) == 1
+    assert "BrokenPipeError: its own" in capsys.readouterr().err
+
+
 def test_run_lets_the_program_set_its_environment_before_transformers_reads_it(checkpoint, tmp_path):
     (tmp_path / "program.py").write_text(
         "import sys\n"

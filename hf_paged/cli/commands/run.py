@@ -27,7 +27,16 @@ def run(arguments: argparse.Namespace) -> int:
         raise UserError("name the program: hf-paged run SCRIPT ..., or hf-paged run -m MODULE ...")
     program, sys.argv = command[0], command
     enable()
-    if arguments.is_module:
+    try:
+        _run_program(program, arguments.is_module)
+    except BrokenPipeError:  # Our own commands end quietly on this one, but here any pipe or socket may be the cause.
+        sys.excepthook(*sys.exc_info())
+        return 1
+    return 0
+
+
+def _run_program(program: str, is_module: bool) -> None:
+    if is_module:
         _search_first(os.getcwd())
         if not program.partition(".")[0] or find_spec(program.partition(".")[0]) is None:
             raise UserError(f"no module is named {program!r}; for a file, leave out -m")
@@ -37,7 +46,6 @@ def run(arguments: argparse.Namespace) -> int:
             raise UserError(f"there is no file {program!r}; for a module, put -m before its name")
         _search_first(os.path.dirname(os.path.realpath(program)))
         runpy.run_path(os.path.abspath(program), run_name="__main__")
-    return 0
 
 
 def _search_first(folder: str) -> None:
