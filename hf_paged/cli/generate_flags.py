@@ -39,7 +39,7 @@ def row_flags(arguments: argparse.Namespace) -> dict[str, Any]:
     """Their values, with the schema in place of its file's name."""
     values = {name: getattr(arguments, name) for name in (*SETTINGS, "template", "system", "raw", "regex", "choices")}
     if arguments.choices and len(arguments.choices) == 1:  # A single choice would be no choice.
-        values["choices"] = [choice.strip() for choice in arguments.choices[0].split(",")]
+        values["choices"] = [choice.strip() for choice in arguments.choices[0].split(",") if choice.strip()]
     return values | {"json_schema": None if arguments.json_schema is None else _schema(arguments.json_schema)}
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from difflib import get_close_matches
 from math import isnan
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -45,10 +46,14 @@ class BatchGenerator:
             alike = get_close_matches(name, _KNOWN, n=1)
             advice = f"did you mean {alike[0]!r}?" if alike else f"it has {listed(_KNOWN)}"
             raise TypeError(f"BatchGenerator has no setting {name!r}; {advice}")
-        given = {name: value for name, value in settings.items() if value is not None}
-        if isinstance(given.get("json_schema"), os.PathLike | str) and os.path.isfile(given["json_schema"]):
-            with open(given["json_schema"], "rb") as file:
-                given["json_schema"] = decode_text(file.read())
+        given = {
+            name: value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+            for name, value in settings.items()
+            if value is not None
+        }
+        schema = given.get("json_schema")
+        if isinstance(schema, os.PathLike | str) and not str(schema).lstrip().startswith("{"):
+            given["json_schema"] = decode_text(Path(schema).read_bytes())
         self._name = os.fspath(model)
         self._instructions = Instructions.of(given | {"template": template, "system": system}, _spelled)
         self._config = PagedConfig(frozen_weights=True, **{name: given[name] for name in _CONFIG if name in given})

@@ -35,7 +35,9 @@ def batch_task(row: Row, position: int | str, instructions: Instructions) -> Tas
     if row.fields.get("url") == _COMPLETION:
         prompt, read = _prompt(row, body, instructions), {"prompt"}
     else:
-        messages, read = _messages(row, body, instructions), {*FIELDS, "logprobs", "top_logprobs"}
+        messages, read = _messages(row, body, instructions), {*FIELDS, "logprobs"}
+        if body.get("logprobs"):
+            read.add("top_logprobs")
         _check_number(row, body, "top_logprobs", int, 0, _MAX_TOP_LOGPROBS)
     _check_penalties(row, body)
     refuse_half_characters(row, body)

@@ -4,6 +4,7 @@ They are not errors, because a row may hold any field and one command line often
 """
 
 import json
+import re
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import Any
@@ -66,16 +67,18 @@ class NoEffect:
     def _about_field(self, task: Task, name: str) -> str | None:
         if task.body:
             return f"{task.place}: the body's {json.dumps(name)} has no effect"
-        start = _copied(task, name)
+        start, plain = _copied(task, name), re.sub(r"[\s-]+", "_", name.strip().lower())
         if name in _OTHER_FORMS:
             return f"{start}, since it is not {_OTHER_FORMS[name]}"
-        if name in _OTHER_SPELLINGS:
-            return f'{start}; the setting is "{_OTHER_SPELLINGS[name]}"'
-        if name in _REQUEST_FIELDS or name in vars(self._defaults):
+        if plain in _OTHER_FORMS:
+            return f'{start}; the field is "{plain}"'
+        if plain in _OTHER_SPELLINGS:
+            return f'{start}; the setting is "{_OTHER_SPELLINGS[plain]}"'
+        if plain in _REQUEST_FIELDS or name in vars(self._defaults):
             return f"{start}; `hf-paged generate --help` lists the settings"
-        if name in ("json_schema", "regex"):
+        if plain in ("json_schema", "regex"):
             return f'{start}; a row\'s constraint is its "response_format"'
-        alike = get_close_matches(name.strip().lower(), SETTINGS, n=1, cutoff=0.8)
+        alike = get_close_matches(plain, SETTINGS, n=1, cutoff=0.8)
         return f'{start}; the setting is "{alike[0]}"' if alike else None
 
 

@@ -68,7 +68,9 @@ def _prompt_or_messages(row: Row, instructions: Instructions) -> tuple[str | Non
     if prompt is not None and messages is not None:
         raise row.error('a row has "prompt" or "messages", not both; remove or rename one')
     if messages is not None and not (isinstance(messages, list) and messages and all(map(_is_message, messages))):
-        raise row.error('"messages" must be a list such as [{"role": "user", "content": "Hello"}]')
+        raise row.error(
+            '"messages" must be a list such as [{"role": "user", "content": "Hello"}], with text as content'
+        )
     if not isinstance(prompt, str | None):
         raise row.error(f'"prompt" must be a string, not {as_json(prompt)[:40]}; a chat goes in "messages"')
     return prompt, messages

@@ -101,9 +101,10 @@ def _grammar(values: dict[str, Any], spell: Callable[[str], str]) -> str | None:
         raise JobError(f"{spell(given[0])} and {spell(given[1])} cannot be combined; give one")
     if not given:
         return None
+    name = spell(given[0]).strip("`")  # The grammar's errors put their own around it.
     try:
-        grammar = writers[given[0]](values[given[0]], spell(given[0]))
-        notation.validate(grammar, spell(given[0]))
+        grammar = writers[given[0]](values[given[0]], name)
+        notation.validate(grammar, name)
     except GrammarError as error:
         raise JobError(str(error)) from None
     return str(grammar)

@@ -132,6 +132,7 @@ def test_a_field_with_no_effect_is_pointed_out(generate):
     _, err = generate(rows=[request(stream=False, user="me", modalities=["audio"])])
     assert err.count("warning") == 1
     assert '"modalities" has no effect' in err
+    assert '"top_logprobs" has no effect' in generate(rows=[request(top_logprobs=2)])[1]
 
 
 @pytest.mark.parametrize("name", ["out.jsonl", "out.csv", "out.parquet"])

@@ -170,3 +170,17 @@ def test_quantize_gives_the_answers_of_the_quantized_model(generate, chat_model)
     assert answers == [TOKENIZER.decode(expected, skip_special_tokens=True)] != texts(stock_answers("<s>Hello"))
     generator = BatchGenerator(chat_model, quantize="int4", raw=True, max_new_tokens=8)
     assert generator({"prompt": ["Hello"]})["generated_text"] == answers
+
+
+@pytest.mark.parametrize("name", ["Response Format", "Tools", "System", "Max-Completion-Tokens"])
+def test_a_column_named_as_people_write_is_pointed_out(generate, name):
+    assert f'"{name}" is copied to the output and has no effect' in generate(rows=[{"prompt": "a", name: "1"}])[1]
+
+
+def test_parquet_keeps_a_truth_apart_from_numbers(generate):
+    generate("--output", "out.parquet", rows=[{"prompt": "a", "x": 1.5}, {"prompt": "a", "x": True}])
+    assert parquet.read_table("out.parquet")["x"].to_pylist() == ["1.5", "true"]
+
+
+def test_a_stray_comma_adds_no_empty_choice(refusal):
+    assert "`--choices` must be a list of one or more" in refusal("a", "--choices", ",")

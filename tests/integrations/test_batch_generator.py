@@ -71,7 +71,9 @@ def test_a_bad_batch_leaves_it_usable_and_a_pickle_holds_no_model(generator):
         ({"max_new_token": 1}, TypeError, "did you mean 'max_new_tokens'"),
         ({"replicas": 2}, TypeError, "no setting 'replicas'"),
         ({"top_p": 2}, ValueError, "`top_p` must be a number from 0 to 1"),
-        ({"regex": "("}, ValueError, "regex"),
+        ({"regex": "("}, ValueError, "^`regex` is not valid"),
+        ({"json_schema": "missing.json"}, FileNotFoundError, "missing.json"),
+        ({"max_new_tokens": np.int64(1), "top_k": np.int64(-1)}, ValueError, "`top_k` must be .*, not -1"),
     ],
 )
 def test_bad_settings_are_refused_before_the_model_is_loaded(settings, error, reason):

@@ -148,3 +148,15 @@ def test_an_unknown_column_is_refused_with_those_that_there_are(data, name):
 def test_a_bad_template(template, reason):
     with pytest.raises(JobError, match=reason):
         rows_of(b"a\n1", "a.csv", template=template)
+
+
+@pytest.mark.parametrize("title", ["review", "review,"])
+def test_a_title_may_be_a_columns_name(title):
+    assert prompts_of(f"{title}\nid,review\n1,good".encode(), "a.csv", template="{review}") == ["good"]
+    assert prompts_of(b"review\nA short, review", "a.csv", template="{review}") == ["A short, review"]
+
+
+def test_a_cell_that_holds_a_columns_name_makes_no_header():
+    with pytest.raises(JobError, match='the columns are "id", "kind", "text"'):
+        rows_of(b"id,kind,text\n1,review,a\n2,note,b", "a.csv", template="{review}")
+    assert prompts_of(b"Exported,May\nid,review\n1,a", "a.csv", template="{review}") == ["a"]

@@ -31,6 +31,10 @@ class _Line(NamedTuple):
     def names(self) -> list[str]:
         return [cell.strip() for cell in self.cells if cell.strip()]
 
+    @property
+    def has_spaces(self) -> bool:
+        return any(cell.startswith(" ") for cell in self.cells[1:])
+
 
 class DelimitedTable:
     """Finds the header, which is the first row that has the columns which the prompt is made of."""
@@ -40,12 +44,20 @@ class DelimitedTable:
         self._file = file
         stated = _SEPARATOR_LINE.fullmatch(file.head()[0].strip())
         samples = [self._sample(each)[bool(stated) :] for each in (stated[1] if stated else _DELIMITERS)]
-        headers = [line for sample in samples for line in sample if _has_prompt(line.names, template)]
+        headers = [
+            line
+            for sample in samples
+            for line in sample
+            if _has_prompt(line.names, template) and not _is_data(line, sample)
+        ]
         if not headers:
             advice = (
                 "" if is_named_as_table else ". If this is no CSV or TSV table but a prompt a line, pass --plain-text"
             )
             raise JobError(f"{file.name}: {_lack(_likeliest_header(samples), template)}{advice}")
+        # A title may be the very name of a column. A lone column's "Hello, review" is a cell, and no header.
+        if any(len(line.names) > 1 and not line.has_spaces for line in headers):
+            headers = [line for line in headers if len(line.names) > 1]
         header = min(headers, key=lambda line: (line.number, -len(line.cells)))
         if repeated := [name for name, times in Counter(header.names).items() if times > 1]:
             raise JobError(
@@ -121,6 +133,13 @@ def _has_prompt(names: list[str], template: Template | None) -> bool:
     return "messages" in names or "prompt" in map(str.lower, names)
 
 
+def _is_data(line: _Line, sample: list[_Line]) -> bool:
+    """Below rows that are as full as itself, a row only happens to hold a column's name. One pair may be a title."""
+    above = sample[: sample.index(line)]
+    are_full = all(len(each.names) >= len(line.names) > 1 and not each.has_spaces for each in above)
+    return are_full and len(above) >= (1 if len(line.names) > 2 else 2)
+
+
 def _likeliest_header(samples: list[list[_Line]]) -> list[str]:
     """The first full row, by the delimiter that gives the most rows the same number of columns."""
 
@@ -135,7 +154,7 @@ def _likeliest_header(samples: list[list[_Line]]) -> list[str]:
 
 def _lack(names: list[str], template: Template | None) -> str:
     if template:
-        return unknown_column(next(name for name in template.columns if name not in names), names)
+        return unknown_column(min(template.columns, key=names.__contains__), names)
     return (
         f'there is no column "prompt" or "messages"; the columns are {listed(names)}. '
         'Make the prompt from them, as in --template "Summarize: {column}"'

@@ -136,7 +136,9 @@ def _widened(kind: Any, values: list[Any]) -> Any:
         parquet.ParquetWriter(pa.BufferOutputStream(), schema).close()  # It refuses an object that has no keys.
     except _UNFIT:
         return pa.string()
-    return schema.field(0).type
+    widened = schema.field(0).type
+    # Among floats, pyarrow would take true for 1.0.
+    return pa.string() if pa.types.is_floating(widened) and bool in map(type, values) else widened
 
 
 def _array(values: list[Any], kind: Any) -> Any:
