@@ -163,6 +163,8 @@ class Chat:
                 continue
             if self._template.mentions(name):
                 variables[name] = value
+            elif value == "none" and self._template.mentions("enable_thinking"):  # Qwen 3 thinks unless told not to.
+                variables.setdefault("enable_thinking", False)
             elif value not in ("none", "medium"):  # OpenAI's default effort is medium.
                 raise ChatError(f"`{name}` is not supported: this model's chat template has no use for it")
         return variables

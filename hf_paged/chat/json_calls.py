@@ -192,6 +192,10 @@ class EnforcedCalls(_JsonCalls):
         super()._finish()
         self.has_declined = self._may_decline and not self._calls
 
+    def _whole_reason(self) -> str:
+        """A stop string can end the answer inside a call, which a client must then not run."""
+        return "stop" if self._value else super()._whole_reason()
+
     def _add_content(self, text: str) -> None:
         if self._has_content and not self._calls:  # Any other text is the start of a call that was cut short.
             super()._add_content(text)

@@ -9,7 +9,7 @@ from typing import Any
 from hf_paged.chat.call_format import HERMES, CallFormat, format_asked_for, format_of
 from hf_paged.chat.errors import ChatError, TemplateError
 from hf_paged.chat.toolbox import Toolbox
-from hf_paged.chat.turns import Turn, with_calls_as_text, with_one_call_each, with_short_ids
+from hf_paged.chat.turns import Turn, with_calls_as_text, with_one_call_each, with_results_as_text, with_short_ids
 from hf_paged.lazy import lazy_property
 
 _NAME, _CALLED, _ANSWER = "probe_offered", "probe_called", "Zprobe answerZ"
@@ -35,6 +35,14 @@ class ChatTemplate:
     @lazy_property
     def writes_calls(self) -> bool:
         return self.mentions("tool_calls") if self._call is None else _CALLED in self._call
+
+    @lazy_property
+    def shows_results(self) -> bool:
+        """Gemma's templates refuse the role `tool`, and Phi-3's skip it."""
+        if self._question is None or self.writes_calls:
+            return True
+        result = {"role": "tool", "tool_call_id": _CALL["id"], "name": _CALLED, "content": _ANSWER}
+        return _ANSWER in (self._probe({"role": "assistant", "content": "x"}, result) or "")
 
     @lazy_property
     def call_format(self) -> CallFormat | None:
@@ -67,6 +75,8 @@ class ChatTemplate:
         self._source()
         if any("tool_calls" in turn for turn in turns) and not self.writes_calls:
             turns = list(map(with_calls_as_text, turns))
+        if any(turn["role"] == "tool" for turn in turns) and not self.shows_results:
+            turns = with_results_as_text(turns)
         errors = []
         for spelled_turns, tools in _spellings(turns, toolbox):
             try:

@@ -33,6 +33,22 @@ def with_calls_as_text(turn: Turn) -> Turn:
     return {key: value for key, value in turn.items() if key != "tool_calls"} | {"content": turn["content"] + calls}
 
 
+def with_results_as_text(turns: list[Turn]) -> list[Turn]:
+    """For a template that would drop or refuse them. They become one turn of the user's, since roles must alternate."""
+    changed: list[Turn] = []
+    follows_result = False
+    for turn in turns:
+        is_result = turn["role"] == "tool"
+        if is_result:
+            turn = {"role": "user", "content": f"The function returned: {turn['content']}"}
+        if follows_result and turn["role"] == "user":
+            changed[-1]["content"] += f"\n\n{turn['content']}"
+        else:
+            changed.append(turn)
+        follows_result = is_result
+    return changed
+
+
 def with_short_ids(turns: list[Turn]) -> list[Turn]:
     """For Mistral's templates, when the conversation began with another model."""
     changed = [dict(turn) for turn in turns]

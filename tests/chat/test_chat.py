@@ -190,6 +190,42 @@ def test_another_models_calls_can_be_sent_back(family):
     assert places == sorted(places)
 
 
+@pytest.mark.parametrize(
+    "guard",
+    [
+        "{% if (message.role == 'user') != (loop.index0 % 2 == 0) %}{{ raise_exception('roles must alternate') }}"
+        "{% else %}",
+        "{% if message.role != 'tool' %}",
+    ],
+    ids=["refuses", "skips"],
+)
+@pytest.mark.parametrize("after", [[], [{"role": "user", "content": "So?"}]])
+def test_results_reach_a_model_whose_template_has_no_role_for_them(guard, after):
+    tokenizer = tool_tokenizer(None)
+    tokenizer.chat_template = "{% for message in messages %}" + guard + "[{{ message.role }}]{{ message.content }}"
+    tokenizer.chat_template += "{% endif %}{% endfor %}"
+    asked = {"role": "assistant", "tool_calls": [{"function": {"name": "clock"}}] * 2}
+    messages = [*QUESTION, asked, {"role": "tool", "content": "7"}, {"role": "tool", "content": "8"}, *after]
+    chat = Chat.of(ChatTemplate(tokenizer), {"messages": messages, "tools": TOOLS})
+    turns = f"[user]Hello[assistant]{CLOCK}\n{CLOCK}[user]The function returned: 7\n\nThe function returned: 8"
+    turns += "\n\nSo?" * len(after)
+    assert chat.without_tools().prompt == turns
+    assert chat.prompt.startswith(f"{turns}\n\nFunctions: ")
+
+
+def test_a_call_that_a_stop_string_cuts_is_not_reported_as_whole():
+    chat = chat_of("hermes", tools=STRICT)
+    assert reply_to(chat, SCRIPTS["hermes"], stop=["days"]).finish_reason == "stop"
+    assert reply_to(chat, SCRIPTS["hermes"], stop=["</tool_call>"]).finish_reason == "tool_calls"
+
+
+def test_no_reasoning_effort_turns_thinking_off():
+    tokenizer = tool_tokenizer(None)
+    tokenizer.chat_template = "{% if enable_thinking is false %}<think></think>{% endif %}"
+    bodies = [{"messages": QUESTION, "reasoning_effort": effort} for effort in ("none", "medium")]
+    assert [Chat.of(ChatTemplate(tokenizer), body).prompt for body in bodies] == ["<think></think>", ""]
+
+
 def test_the_older_functions():
     functions = [tool["function"] for tool in TOOLS]
     history = [
