@@ -50,7 +50,9 @@ def _one_of(names: Sequence[str]) -> Callable[[str], str]:
 
 def _scheme(text: str) -> str:
     """TGI's `eetq` is the same scheme as our `int8`. Its others have no counterpart here."""
-    return "int8" if text == "eetq" else _one_of(SCHEMES)(text)
+    if text not in (*SCHEMES, "eetq"):
+        raise ValueError(f"it must be one of {', '.join(SCHEMES)}; a checkpoint that is quantized needs no flag")
+    return "int8" if text == "eetq" else text
 
 
 def _batch_sizes(text: str) -> list[int]:
@@ -117,7 +119,7 @@ _HONOURED = (
     Flag("max-top-n-tokens", _count, "the highest top_n_tokens (5)"),
     Flag("max-client-batch-size", _positive, "prompts of a request to /v1/completions (4)"),
     Flag("validation-workers", _positive, "threads that tokenize (2)"),
-    Flag("disable-grammar-support", _switch, "refuse grammars, response formats and tools"),
+    Flag("disable-grammar-support", _switch, "refuse grammars, response formats, and tools that need a grammar"),
     Flag("watermark-gamma", float, "the share of tokens that the watermark favours (0.5)"),
     Flag("watermark-delta", float, "what it adds to their scores (2.0)"),
     Flag("max-batch-prefill-tokens", _positive, "tokens of one step; longer prompts are split"),

@@ -50,7 +50,7 @@ class Transcript:
         """Takes the next token, and returns the pieces whose text can no longer change."""
         text, reason = token.text or "", token.finish_reason
         is_special = token.token_id in self._vocabulary.special_texts
-        if reason == "eos_token" and token.token_id in self._hidden_ends and not is_special:
+        if reason and token.token_id in self._hidden_ends and not is_special:
             text = text.removesuffix(self._vocabulary.text_of(token.token_id))
         start, self._num_characters = self._num_characters, self._num_characters + len(text)
         piece = Piece(self, token.token_id, text, token.logprob, token.top, reason, start, self._num_characters)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from hf_paged.server.served_model import ServedModel
 from hf_paged.server.vocabulary import Vocabulary
 from tests.server.byte_model import byte_model, events_of
 from tests.server.live import PATIENCE, Gate, read_until, serving, wait_until
@@ -34,6 +35,11 @@ def test_little_of_a_huge_text_is_tokenized(server, monkeypatch, path, body, sta
     assert sum(sizes) <= most
     if status == 422:
         assert_refused(response, "--max-input-tokens")
+
+
+def test_a_long_context_does_not_lift_the_limit_on_tokenizing(server, monkeypatch):
+    monkeypatch.setattr(ServedModel, "max_input_tokens", property(lambda _: 1_000_000), raising=False)
+    assert_refused(server.post("/tokenize", json={"inputs": HUGE}), "at most 262144 tokens")
 
 
 def test_large_bodies_hold_up_no_small_request(server, monkeypatch):

@@ -52,6 +52,7 @@ def test_where_an_answer_ends(server, monkeypatch):
     assert texts(server, min_tokens=5, max_tokens=5)[0].endswith("cd")
     assert texts(server, min_tokens=2) == ["ab"]
     assert texts(server, stop_token_ids=[b]) == ["a"]
+    assert texts(server, stop_token_ids=[b], guided_regex="abc") == ["a"]
     assert texts(server, stop="a", include_stop_str_in_output=True) == ["a"]
     assert texts(server, max_completion_tokens=1) == ["a"]
 

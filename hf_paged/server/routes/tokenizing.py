@@ -10,7 +10,8 @@ from hf_paged.server.routes.native_bodies import TokenizeBody
 from hf_paged.server.service import Service
 
 _LEAST_LIMIT = 1 << 16
-_SOURCE = f"twice the server's --max-input-tokens, and {_LEAST_LIMIT} at least"
+_MOST_LIMIT = 1 << 18  # Listing more would take seconds, whatever the model's context.
+_SOURCE = f"twice the server's --max-input-tokens, but from {_LEAST_LIMIT} to {_MOST_LIMIT}"
 
 
 async def tokenize(service: Service, payload: Payload, channel: Channel) -> None:
@@ -38,7 +39,7 @@ async def chat_tokenize(service: Service, payload: Payload, channel: Channel) ->
 
 def _limit(service: Service) -> int:
     """Clients tokenize to find out by how much a prompt is too long, so this is more than a prompt may have."""
-    return max(_LEAST_LIMIT, 2 * service.model.max_input_tokens)
+    return min(max(_LEAST_LIMIT, 2 * service.model.max_input_tokens), _MOST_LIMIT)
 
 
 def _listed(service: Service, text: str, add_special_tokens: bool) -> str:
