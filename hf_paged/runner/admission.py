@@ -17,9 +17,9 @@ from hf_paged.models.paged_model import PagedModel
 from hf_paged.models.stand_in import StandIn
 from hf_paged.notices import warn
 from hf_paged.ops.interface import Ops
+from hf_paged.ops.out_of_memory import is_out_of_memory
 from hf_paged.ops.quantized import GROUP_COLUMNS, QuantizedWeight
 from hf_paged.runner.runner import Runner
-from hf_paged.runner.sizing import is_out_of_memory
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
 from hf_paged.scheduling.sequence import Sequence
 

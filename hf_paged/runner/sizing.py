@@ -73,11 +73,6 @@ def grown_size(cache: PagedKVCache, pool: BlockPool, most_needed: int) -> int:
     return min(pool.num_blocks, max(2 * cache.num_blocks, pool.num_touched, expected))
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    is_host = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_host or isinstance(error, torch.OutOfMemoryError | MemoryError)
-
-
 def shrunk_limits(
     scheduler: Scheduler[Any], cache: PagedKVCache, failed: SchedulerOutput[Any], most_needed: int
 ) -> Limits:
