@@ -14,8 +14,9 @@ _LOADING_ARGUMENTS = ("revision", "token", "trust_remote_code", "config", "devic
 def pipeline_arguments(task: str | None, model: Any, stock: dict[str, Any]) -> dict[str, Any]:
     """Those for `transformers.pipeline`, with such a model loaded."""
     options = dict(stock.get("model_kwargs") or {})
-    scheme = None if (name := options.pop("quantize", None)) is None else scheme_named(name)
     stock = stock | {"task": task, "model": model, "model_kwargs": options}
+    name = options.pop("quantize", stock.pop("quantize", None))
+    scheme = None if name is None else scheme_named(name)
     is_named = isinstance(model, str | PathLike)
     if scheme and not (is_named and task in (None, "text-generation")):
         raise ValueError("quantize needs a text-generation model's name; for a loaded one, call hf_paged.quantize")

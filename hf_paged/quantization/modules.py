@@ -9,9 +9,11 @@ import copyreg
 from functools import cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from hf_paged.ops.quantized import QuantizedWeight
+from hf_paged.quantization.rounding import precision_of, rounded
 from hf_paged.quantization.tensor import QuantizedTensor
 
 SUFFIXES = ("_packed", "_scale", "_zero_point")
@@ -46,6 +48,21 @@ class Quantized:
         else:
             _drop_quantized(module, name)
             setattr(module, name, value)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """A plain weight is rounded. PEFT saves an embedding beside its adapter, and loads that without `strict`."""
+        for name in [name for name in self._quantized if prefix + name in state]:
+            own, plain = getattr(self, name), state.pop(prefix + name)
+            if plain.shape != own.shape:
+                errors = arguments[-1]
+                errors.append(
+                    f"size mismatch for {prefix}{name}: {plain.shape} is given, and the model has {own.shape}"
+                )
+                continue
+            new = rounded((plain.mT if own.views else plain).to(own.dtype), precision_of(own.weight))
+            zeros = () if own.weight.zeros is None else (torch.zeros_like(own.weight.zeros),)
+            state.update(zip((prefix + name + suffix for suffix in SUFFIXES), (*new.tensors, *zeros), strict=False))
+        super()._load_from_state_dict(state, prefix, *arguments)  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         forms = (f"{name}=int{bits}" for name, (bits, _) in self._quantized.items())

@@ -66,6 +66,8 @@ class QuantizedTensor(Tensor):
         if isinstance(value, QuantizedTensor) and value.weight.codes.data_ptr() == self.weight.codes.data_ptr():
             return
         value = value.dequantize() if isinstance(value, QuantizedTensor) else value
+        if value.shape == self.shape:
+            _warn_of_rounding()
         new = rounded(value.mT if self.views else value, precision_of(self.weight))
         self.weight.codes.data, self.weight.scales.data = new.codes, new.scales
         if self.weight.zeros is not None:
@@ -184,9 +186,13 @@ def _write(operation: Any, args: Any, kwargs: Any) -> Any:
 
     result = operation(*map(expand, names, args), **{name: expand(name, x) for name, x in kwargs.items()})
     for weight, whole in written:
-        warn(
-            "a quantized weight was changed in place and rounded again, which can lose a small change such as a merged "
-            "LoRA; change the weights before you quantize them, or leave the adapter unmerged"
-        )
+        _warn_of_rounding()
         round_into(weight, whole.__getitem__)
     return args[0] if names[0] in changed and result is not None else result
+
+
+def _warn_of_rounding() -> None:
+    warn(
+        "a quantized weight was changed in place and rounded again, which can lose a small change such as a merged "
+        "LoRA; change the weights before you quantize them, or leave the adapter unmerged"
+    )

@@ -101,6 +101,7 @@ def test_the_commands_and_the_pipeline(tmp_path, capsys):
     assert "16 of 16 matrices in int8" in capsys.readouterr().out
     pipe = hf_paged.pipeline("text-generation", tmp_path, dtype="bfloat16", model_kwargs={"quantize": "int4"})
     assert (pipe.model.dtype, set(bits_of(pipe.model).values())) == (torch.bfloat16, {4, 8})
+    assert bits_of(hf_paged.pipeline("text-generation", tmp_path, quantize="int4").model) == bits_of(pipe.model)
     answer = pipe("Hello", max_new_tokens=4, do_sample=False)
     assert pipe.model.engine.stats().steps
     pipe.save_pretrained(tmp_path / "saved")

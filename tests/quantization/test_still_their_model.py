@@ -95,11 +95,12 @@ def test_a_lora_generates_on_the_fused_path(tmp_path):
     assert (tmp_path / "again" / "adapter_model.safetensors").exists()
 
 
-def test_merging_a_lora_rounds_again_and_says_so():
+@pytest.mark.parametrize("safe_merge", [False, True])
+def test_merging_a_lora_rounds_again_and_says_so(safe_merge):
     model = quantized_model(scheme="int8")
     before, expected = logits_of(model), logits_of(adapted(expanded(model)))
     with pytest.warns(UserWarning, match="rounded again"):
-        merged = adapted(model).merge_and_unload()
+        merged = adapted(model).merge_and_unload(safe_merge=safe_merge)
     assert len(bits_of(merged)) == 16
     assert (logits_of(merged) - expected).norm() < 0.1 * (before - expected).norm()
 
@@ -126,6 +127,41 @@ def test_the_vocabulary_can_grow(shape):
     assert after.shape[2] == model.config.vocab_size == 104
     torch.testing.assert_close(after[:, :, :97], before)
     assert_scores_like(expanded(model), model)
+
+
+@pytest.mark.parametrize("shape", ["llama-tied", "gpt2", "mixtral"])
+def test_a_plain_state_dict_is_rounded_as_it_loads(shape):
+    model, plain = quantized_model(shape), wide_model(shape)
+    with torch.no_grad():
+        for weight in plain.parameters():
+            weight.neg_()
+    model.load_state_dict(plain.state_dict())
+    assert torch.equal(logits_of(model), logits_of(hf_paged.quantize(plain, "int4")))
+    with pytest.raises(RuntimeError, match="size mismatch for lm_head"):
+        model.load_state_dict({"lm_head.weight": torch.zeros(5, 7)}, strict=False)
+
+
+def test_an_adapter_brings_the_embedding_that_was_saved_with_it(tmp_path):
+    trained = adapted(wide_model())
+    trained.get_input_embeddings().weight.neg_()
+    trained.save_pretrained(tmp_path, save_embedding_layers=True)
+    loaded = peft.PeftModel.from_pretrained(quantized_model(scheme="int8"), tmp_path)
+    assert torch.equal(logits_of(loaded), logits_of(hf_paged.quantize(trained, "int8")))
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        peft.LoraConfig(**LORA, modules_to_save=["lm_head", "embed_tokens"]),
+        peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3),
+    ],
+)
+def test_adapters_that_need_plain_weights_train_if_they_come_first(config):
+    model = peft.get_peft_model(wide_model(), config)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    hf_paged.quantize(model, "int8")(TOKENS, labels=TOKENS).loss.backward()
+    assert len(bits_of(model.get_base_model())) == 16
+    assert all(weight.grad.any() for weight in trained)
 
 
 def test_quantizing_twice():
