@@ -11,3 +11,5 @@ doc_to_text: ""
 doc_to_target: "{{question}} {{answer}}"
 metric_list:
   - metric: bits_per_byte
+    aggregation: bits_per_byte
+    higher_is_better: false

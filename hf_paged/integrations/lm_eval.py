@@ -23,6 +23,7 @@ from hf_paged.engine.request import BadRequest, DetailedRequest, Details
 from hf_paged.models.errors import Unsupported
 from hf_paged.notices import warn
 from hf_paged.patching.patch import AutoModelForCausalLM, patch_if_served
+from hf_paged.quantization.compressed import is_readable
 
 # The key of its answer in lm-eval's cache, if it has one; a context; a continuation.
 TokenRequest = tuple[tuple[str, str] | None, list[int], list[int]]
@@ -37,6 +38,8 @@ class PagedLM(HFLM):
             raise ValueError("no model is named; pass --model_args pretrained=NAME")
         if arguments.pop("tp_size", 1) != 1 or arguments.get("tp_plan"):
             raise ValueError("this backend does not shard a model; pass parallelize=True, or use `accelerate launch`")
+        if arguments.get("quantize") and arguments.get("delta"):
+            raise ValueError("delta cannot be added to quantized weights; save the summed model, and quantize that")
         settings = {field.name: arguments.pop(field.name) for field in fields(PagedConfig) if field.name in arguments}
         if isinstance(pretrained, str):  # Nobody else holds the model, so its weights will not change.
             settings.setdefault("frozen_weights", True)
@@ -51,6 +54,9 @@ class PagedLM(HFLM):
         super()._get_backend(*args, **kwargs)
         if self.backend == "causal":
             self.AUTO_MODEL_CLASS = AutoModelForCausalLM  # This one takes `quantize`.
+            # `hf` would pass it to `from_pretrained`, which then leaves the checkpoint to stock's loader.
+            if not hasattr(self, "_model") and is_readable(getattr(self.config, "quantization_config", None)):
+                del self.config.quantization_config
 
     def _loglikelihood_tokens(
         self, requests: list[TokenRequest], disable_tqdm: bool = False, override_bs: int | None = None

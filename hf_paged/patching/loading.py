@@ -37,6 +37,8 @@ _IDLE_ARGUMENTS = ("low_cpu_mem_usage", "weights_only", "_commit_hash", "_from_a
 def load(stock_load: Callable[..., Any], scheme: Scheme | None, /, *args: Any, **stock: Any) -> Any:
     """What `stock_load`, a class's own `from_pretrained`, returns, with quantized weights kept or made so."""
     if scheme or is_compressed(*args, **stock):
+        if stock.get("quantization_config") is None:  # It would replace the checkpoint's own.
+            stock.pop("quantization_config", None)
         try:
             return Loader(stock_load, scheme, *args, **stock).load_whole()
         except NotSliceable as cause:

@@ -10,6 +10,7 @@ import torch
 import hf_paged
 from hf_paged.cli import main
 from tests.cli.tiny_checkpoint import tiny_tokenizer
+from tests.quantization.models import PAIRS, bits_of, quantized_model, wide_model
 from tests.server.live import serving
 from tests.tiny import stock_model
 
@@ -127,6 +128,18 @@ def test_our_own_arguments(checkpoint):
     assert PagedLM(patched, tokenizer=tiny_tokenizer()).model.engine.config == hf_paged.PagedConfig(block_size=4)
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_quantized_model_is_the_one_that_from_pretrained_gives(tmp_path, is_saved):
+    from hf_paged.integrations.lm_eval import PagedLM
+
+    expected = quantized_model()
+    (expected if is_saved else wide_model()).save_pretrained(tmp_path)
+    ours = PagedLM(str(tmp_path), tokenizer=tiny_tokenizer(), device="cpu", quantize=None if is_saved else "int4")
+    assert bits_of(ours.model) == bits_of(expected)
+    answers = ours._loglikelihood_tokens([(None, *pair) for pair in PAIRS])
+    assert answers == [(score.logprob, score.is_greedy) for score in expected.engine.score(PAIRS)]
+
+
 @pytest.mark.parametrize("sending", [{"batch_size": 4}, {"num_concurrent": 3}])
 def test_local_completions_gets_the_hf_backends_numbers_from_the_server(checkpoint, sending, monkeypatch):
     from lm_eval.models.openai_completions import LocalCompletionsAPI
@@ -166,6 +179,7 @@ def test_the_command_writes_the_hf_backends_results(checkpoint, tmp_path, capsys
         ([], "no model is named"),
         (["--model_args", "pretrained=x,block_size=3"], "block_size must be a power of two"),
         (["--model_args", "pretrained=x,tp_size=2"], "does not shard"),
+        (["--model_args", "pretrained=x,delta=y,quantize=int8"], "delta cannot be added"),
     ],
 )
 def test_a_mistake_gets_one_line(flags, message, capsys):
