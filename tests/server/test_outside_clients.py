@@ -20,7 +20,8 @@ def test_schemathesis_finds_no_server_error(tmp_path):
     tokenizer.chat_template = "{{ messages[-1].content[-20:] }}:"  # Any role passes, so requests reach the engine.
     model = byte_model()
     adapters = with_adapters(model, save_adapters(tmp_path, "0", "1")[0])  # Names that a fuzzer soon tries.
-    with serving(model, tokenizer, max_total_tokens=96, **adapters) as server:
+    # Most of the valid requests set no length, so they run to this limit, one after another.
+    with serving(model, tokenizer, max_total_tokens=32, **adapters) as server:
         command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
         options = ["--checks", "not_a_server_error", "--max-examples", "40", "--seed", "0"]
         options += ["--suppress-health-check", "all", "--request-timeout", "120", "--phases", "coverage,fuzzing"]
