@@ -26,7 +26,7 @@ def as_arguments(grammar: str | None) -> dict[str, str]:
 
 
 def format_grammar(response_format: Any, name: str = "response_format") -> str | None:
-    """Takes OpenAI's forms, and TGI's, which have the schema or the pattern under `value`."""
+    """Takes OpenAI's forms, TGI's, which have the schema or the pattern under `value`, and llama.cpp's `schema`."""
     if response_format is None or (kind := checked(response_format, name, dict).get("type")) == "text":
         return None
     if kind not in _FORMAT_TYPES:
@@ -34,8 +34,11 @@ def format_grammar(response_format: Any, name: str = "response_format") -> str |
     value = response_format.get("value")
     if value is None:
         value = response_format.get("json_schema")
-    if kind == "json_schema":
-        value = value.get("schema") if isinstance(value, dict) else None
+    if value is None and response_format.get("schema") is not None:
+        value = response_format["schema"]
+    elif kind == "json_schema":
+        if not isinstance(value, dict) or (value := value.get("schema")) is None:
+            raise ChatError(f'`{name}` is not a JSON schema: its type wants one wrapped, as in {{"schema": {{...}}}}')
     elif kind == "json_object" and value is None:
         value = {"type": "object"}
     try:

@@ -250,6 +250,7 @@ def test_the_older_functions():
         ({"tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": "x"}}}, "allowed_tools.mode`"),
         ({"response_format": {"type": "yaml"}}, "`response_format.type`"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "`chat_template_kwargs`"),
+        ({"response_format": {"type": "json_schema", "json_schema": PLACE}}, "wrapped"),
         ({"reasoning_effort": "high"}, "`reasoning_effort`"),
         ({"add_generation_prompt": True, "continue_final_message": True}, "`continue_final_message`"),
     ],

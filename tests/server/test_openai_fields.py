@@ -74,6 +74,8 @@ def test_what_a_prompt_becomes(server, stock):
         {"guided_choice": ["7"]},
         {"structured_outputs": {"json": {"const": 7}}},
         {"response_format": saying("7")},
+        {"response_format": {"type": "json_object", "schema": {"const": 7}}},
+        {"response_format": {"type": "json_schema", "schema": {"const": 7}}},
     ],
     ids=lambda field: next(iter(field)),
 )

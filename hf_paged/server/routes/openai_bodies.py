@@ -48,6 +48,7 @@ class ResponseFormat(Body):
     type: Literal["text", "regex", "json", "json_object", "json_schema"]
     value: Any = None  # Where TGI's clients put the schema.
     json_schema: dict[str, Any] | None = None  # Where OpenAI's clients put it.
+    schema_: Any = Field(default=None, alias="schema")  # Where llama.cpp's do.
 
 
 class StructuredOutputs(Body):
@@ -139,10 +140,11 @@ class SamplingBody(Body):
 
     def answer_grammar(self) -> str | None:
         newer, form = self.structured_outputs, self.response_format
+        asked = dict(form) | {"schema": form.schema_} if form and form.type != "text" else None
         grammars = {
             name: write(value, name)
             for name, value, write in (
-                ("response_format", dict(form) if form and form.type != "text" else None, format_grammar),
+                ("response_format", asked, format_grammar),
                 ("guided_json", self.guided_json, notation.from_schema),
                 ("guided_regex", self.guided_regex, notation.from_regex),
                 ("guided_choice", self.guided_choice, notation.from_choices),
