@@ -96,8 +96,6 @@ class PagedLM(HFLM):
     def _engine(self) -> Engine:
         if not self._is_served:
             raise Unsupported("the engine serves decoder-only language models")
-        if getattr(getattr(self.model, "active_peft_config", None), "is_prompt_learning", False):
-            raise Unsupported("the adapter's virtual tokens are added by PEFT's own forward")
         engine: Engine = self.model.engine
         return engine
 

@@ -1,9 +1,11 @@
 """The replacement `generate()`. Stock's still prepares and checks everything; only its decoding loops are replaced."""
 
+import sys
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import asdict, dataclass
 from functools import wraps
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -73,6 +75,8 @@ class PagedGeneration(Redirected):
     def engine(self) -> Engine:
         # An engine keeps its model alive. If the model kept the engine too, `del model` would not free the weights.
         client = self._paged_client
+        if _adds_virtual_tokens(sys._getframe(1)):
+            return _PromptTunedEngine(self, client)
         if (engine := client.engine()) is None or engine.model is not self:
             engine = PatchedEngine(self, client)
             client.engine = ref(engine)
@@ -251,6 +255,23 @@ class PatchedEngine(Engine):
         if not self._client.is_closed and (cause := self.model._incompatibility):
             raise Unsupported(cause)
         return super().snapshot(earlier)
+
+
+class _PromptTunedEngine(PatchedEngine):
+    """It has the base model's config and stats, and refuses work."""
+
+    def _servable_snapshot(self) -> ModelSnapshot:
+        raise Unsupported(
+            "the engine would leave out the adapter's virtual tokens, which PEFT's own code adds; use model.generate() "
+            "or the model's forward"
+        )
+
+
+def _adds_virtual_tokens(caller: FrameType) -> bool:
+    """Prompt tuning leaves no mark on the base model. Its wrapper shows only as it passes on the search for a name."""
+    wrapper = caller.f_locals.get("self") if caller.f_code.co_name == "__getattr__" else None
+    own = getattr(wrapper, "__dict__", {})
+    return "prompt_tokens" in own and not own.get("_adapters_disabled")
 
 
 def _bypass(arguments: dict[str, Any]) -> str | None:

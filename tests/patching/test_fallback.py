@@ -97,6 +97,18 @@ def test_prompt_tuning():
     assert_falls_back(stock.eval(), hf_paged.patch(copy.deepcopy(stock)), "prompt tuning", lambda: INPUTS)
 
 
+@pytest.mark.parametrize("kind", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_the_engine_does_not_leave_out_virtual_tokens(kind):
+    base, pairs = hf_paged.patch(stock_model()), [([5, 6], [7])]
+    tuned = peft.get_peft_model(base, kind(task_type="CAUSAL_LM", num_virtual_tokens=3)).eval()
+    with pytest.raises(ValueError, match="virtual tokens"):
+        tuned.engine.score(pairs)
+    with pytest.raises(ValueError, match="virtual tokens"):
+        tuned.engine.generate([hf_paged.Request([5])])
+    with tuned.disable_adapter():
+        assert tuned.engine.score(pairs) == base.engine.score(pairs)
+
+
 def test_an_adapter_for_each_row_with_a_head_of_its_own():
     config = peft.LoraConfig(task_type="CAUSAL_LM", init_lora_weights=False, modules_to_save=["lm_head"])
     stock = peft.get_peft_model(stock_model(), config).eval()
