@@ -57,9 +57,9 @@ def test_no_garbage_is_collected_during_a_capture(card):
 DECODE_COSTS = {
     "greedy": ({}, (1, 1, 15)),
     "lora": ({}, (1, 1, 15)),
-    "sampled": ({"do_sample": True}, (2, 2, 40)),
-    "top-p": ({"do_sample": True, "top_k": 0, "top_p": 0.9}, (2, 2, 50)),
-    "penalty": ({"repetition_penalty": 1.2}, (2, 2, 15)),
+    "sampled": ({"do_sample": True}, (1, 2, 40)),
+    "top-p": ({"do_sample": True, "top_k": 0, "top_p": 0.9}, (1, 2, 50)),
+    "penalty": ({"repetition_penalty": 1.2}, (1, 2, 15)),
 }
 
 

@@ -140,6 +140,7 @@ def test_logprobs_and_echo(client, stock):
     entries = chat(client, temperature=0, max_tokens=3, logprobs=True, top_logprobs=2).choices[0].logprobs.content
     assert [entry.logprob for entry in entries] == pytest.approx(expected[-3:], abs=1e-4)
     assert [top.logprob for top in entries[-1].top_logprobs] == pytest.approx(rows[-1].topk(2)[0].tolist(), abs=1e-4)
+    assert chat(client, max_tokens=1, logprobs=False, top_logprobs=2).choices[0].logprobs is None
     (choice,) = complete(client, prompt=CHAT_PROMPT, temperature=0, max_tokens=3, logprobs=1, echo=True).choices
     assert choice.text.startswith("<s>[system]Be brief</s>")
     assert choice.logprobs.token_logprobs == [None, *(pytest.approx(value, abs=1e-4) for value in expected)]

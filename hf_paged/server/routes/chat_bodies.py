@@ -76,11 +76,11 @@ class ChatBody(SamplingBody):
 
     def options(self, config: ServerConfig) -> Options:
         check_at_most("top_logprobs", self.top_logprobs, config.max_top_n_tokens, "--max-top-n-tokens")
-        if self.top_logprobs and (self.logprobs is False or self.use_beam_search):
-            raise invalid("`top_logprobs` must be 0 when `logprobs` is false, and with `use_beam_search`")
+        top_n = 0 if self.logprobs is False else self.top_logprobs
+        if top_n and self.use_beam_search:
+            raise invalid("`top_logprobs` must be 0 with `use_beam_search`")
         if self.echo:
             raise unsupported("echo", "only /v1/completions has it")
         if self.best_of not in (None, 1, self.n) and not self.use_beam_search:
             raise unsupported("best_of", "use `n`, or /v1/completions")
-        logprobs = bool(self.logprobs or self.top_logprobs)
-        return replace(super().options(config), logprobs=logprobs, top_n=self.top_logprobs)
+        return replace(super().options(config), logprobs=bool(self.logprobs or top_n), top_n=top_n)
