@@ -1,6 +1,7 @@
 """The private parts of transformers that this package leans on. Any release may rename them, so `patch` checks them.
 
-A test holds this list to our source: a private name that is used anywhere in the package must be here.
+A test holds this list to our source: a private name that is used anywhere in the package must be here, unless only
+the loading and saving of quantized models use it.
 """
 
 from collections.abc import Callable

@@ -25,14 +25,32 @@ PARAMETERS = [(method, name) for method, names in METHODS.items() for name in na
 # These files list what is known to be harmless. If one of their names changes, they only become more careful.
 SAFE_LISTS = {"patching/overrides.py"}
 NOT_TRANSFORMERS = {
-    *("_ArgumentGroup", "_exit", "_getframe", "_make", "_replace", "_asdict", "_fields"),  # Python's.
+    *(
+        "_ActionsContainer",
+        "_ArgumentGroup",
+        "_exit",
+        "_getframe",
+        "_make",
+        "_replace",
+        "_asdict",
+        "_fields",
+    ),  # Python's.
     *("_orig_mod", "_torchdynamo_orig_callable", "_is_fsdp_managed_module", "_hf_hook"),  # torch's and accelerate's.
     *("_adapter_names_pre_forward_hook", "_enable_peft_forward_hooks", "_disable_adapters"),  # PEFT's.
-    *("_stock_class", "_bias"),  # One of ours, and the end of a name.
+    "_adapters_disabled",  # PEFT's too.
+    *("_C", "_is_param", "_make_wrapper_subclass"),  # torch's, for a tensor subclass.
+    *("_stock_class", "_plain_class", "_alias_of"),  # Ours.
+    *("_bias", "_packed", "_scale", "_zero_point", "_duration", "_STATUS_ALLOC_FAILED"),  # The ends of names.
     "_name_or_path",  # It is theirs, but we only leave it out of a comparison.
 }
 # Adapters call these methods of single models. Without one the probe fails, and only that model falls back.
 PROBED = {"_attn", "_reshape"}
+# Only loading and saving quantized models use these, so their loss must not send every model's generation to stock.
+# A test here looks for them instead.
+FOR_QUANTIZATION = {
+    *("_from_config", "_weight_conversions", "_hf_peft_config_loaded", "_is_hf_initialized"),
+    *("_commit_hash", "_from_auto", "_from_pipeline"),
+}
 
 
 def private_names_in_use():
@@ -58,7 +76,7 @@ def private_names_in_use():
 
 def test_every_private_name_that_we_use_is_checked():
     torchs = {*dir(torch.nn.Module()), *dir(torch.Tensor), *dir(torch.nn.modules.module)}
-    known = LISTED | torchs | NOT_TRANSFORMERS | PROBED
+    known = LISTED | torchs | NOT_TRANSFORMERS | PROBED | FOR_QUANTIZATION
     used = private_names_in_use()
     unknown = {name: place for name, place in used.items() if name not in known and not name.startswith("_paged")}
     assert unknown == {}, "list transformers' names in patching/private_names.py, and others in NOT_TRANSFORMERS"
@@ -67,6 +85,11 @@ def test_every_private_name_that_we_use_is_checked():
 
 def test_this_transformers_has_them_all():
     assert torch.equal(served(hf_paged.patch(stock_model()), **INPUTS), stock_model().generate(**INPUTS))
+
+
+def test_this_transformers_has_those_that_quantization_uses():
+    source = inspect.getsource(transformers.modeling_utils) + inspect.getsource(transformers.core_model_loading)
+    assert {name for name in FOR_QUANTIZATION if not re.search(rf"\b{name}\b", source)} == set()
 
 
 def renamed(function, old, new):

@@ -10,7 +10,7 @@ from hf_paged.bench.serving.buddy import BuddyAllocator, next_power_of_two
 from hf_paged.bench.serving.errors import SetupError
 from hf_paged.bench.serving.server import Usage, WatchedScheduler
 from hf_paged.scheduling.output import Chunk, Limits, SchedulerOutput
-from hf_paged.scheduling.sequence import Sequence, SequenceGroup
+from hf_paged.scheduling.sequence import Sequence, SequenceGroup, Status
 
 Reservation = Callable[[int, int], int]  # From a prompt's and an output's length to the tokens to reserve.
 
@@ -85,7 +85,7 @@ class OrcaScheduler(WatchedScheduler):
             slabs = self._slabs[group] = [self.arena.allocate(num_blocks) for _ in range(group.width)]
             self._num_slabs += group.width
             group.sequences[0].blocks = array("i", slabs[0])
-            self.running[group] = self.waiting.pop(group)
+            self.running[group], group.status = self.waiting.pop(group), Status.RUNNING
 
     def _copy(self, parent: Sequence, slab: range) -> Sequence:
         child = Sequence(parent.tokens, parent.namespace, parent.prompt_index)
