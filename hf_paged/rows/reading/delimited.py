@@ -43,7 +43,7 @@ class DelimitedTable:
         csv.field_size_limit(2**31 - 1)
         self._file = file
         stated = _SEPARATOR_LINE.fullmatch(file.head()[0].strip())
-        samples = [self._sample(each)[bool(stated) :] for each in (stated[1] if stated else _DELIMITERS)]
+        samples = [self._first_lines(each)[bool(stated) :] for each in (stated[1] if stated else _DELIMITERS)]
         headers = [
             line
             for sample in samples
@@ -118,7 +118,7 @@ class DelimitedTable:
                 f"{self._file.name}, line {number}: a cell opens with a quote and does not end with one; {_QUOTING}"
             ) from None
 
-    def _sample(self, delimiter: str) -> list[_Line]:
+    def _first_lines(self, delimiter: str) -> list[_Line]:
         reader = csv.reader(islice(self._file.lines(), 50 * _SAMPLE_ROWS), delimiter=delimiter)
         lines = (_Line(delimiter, reader.line_num, cells) for cells in reader if "".join(cells).strip())
         with suppress(csv.Error):
