@@ -18,8 +18,8 @@ class Sequence:
     """
 
     __slots__ = (
-        "_keys", "adapter", "blocks", "first_scored", "namespace", "num_computed", "num_freed", "past", "past_len",
-        "prefill_len", "prompt_index", "state", "tokens",
+        "_keys", "adapter", "blocks", "first_scored", "namespace", "newest_row", "num_computed", "num_freed", "past",
+        "past_len", "prefill_len", "prompt_index", "state", "tokens",
     )  # fmt: skip
 
     def __init__(self, tokens: "array[int]", namespace: bytes, prompt_index: int = 0) -> None:
@@ -29,6 +29,7 @@ class Sequence:
         self.adapter: str | None = None  # None for the active ones. The namespace must tell adapters apart.
         self.blocks = array("i")
         self.num_computed = 0
+        self.newest_row = -1  # While only the device knows its next token: the place of that among a step's tokens.
         self.first_scored = UNSCORED  # From this position on, every token needs logits, and so no cache can serve it.
         self.num_freed = 0  # How many leading blocks a window has left behind. Their ids stay in the table, unheld.
         self.prefill_len = len(tokens)  # How many tokens stock would compute in its first forward.
