@@ -79,13 +79,14 @@ void run_pass(Stream stream, const Pass& pass) {
   const dim3 grid(pass.num_tiles, params.cache.num_kv_heads, params.num_splits);
   const size_t state_bytes = warp_states_bytes(pass.variant.warp_rows, params.cache.value_dim);
   const size_t shared_bytes = std::max(state_bytes, pass.variant.tile_bytes);
-  launch("attention", pass.variant.kernel, {grid, kAttentionThreads, shared_bytes}, stream, params);
+  launch("attention", pass.variant.kernel, {grid, kAttentionThreads, shared_bytes, kStartsEarly}, stream, params);
   if (params.num_splits == 1) return;
 
   const int threads_per_seq = params.query.num_heads * params.cache.value_dim / kFeaturePack;
   const dim3 merge_grid(params.batch.num_seqs, ceil_div(threads_per_seq, kAttentionThreads));
   with_element_type(params.cache.dtype, [&](auto zero) {
-    launch("attention's merge", &merge_splits_kernel<decltype(zero)>, {merge_grid, kAttentionThreads}, stream, params);
+    const LaunchShape shape{merge_grid, kAttentionThreads, 0, kStartsEarly};
+    launch("attention's merge", &merge_splits_kernel<decltype(zero)>, shape, stream, params);
   });
 }
 

@@ -15,6 +15,12 @@
 #define HF_PAGED_HAS_SM80 false
 #endif
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+#define HF_PAGED_FROM_SM90(...) asm volatile(__VA_ARGS__)
+#else
+#define HF_PAGED_FROM_SM90(...)
+#endif
+
 namespace hf_paged::cuda::ptx {
 
 __device__ __forceinline__ bool has_sm80() { return HF_PAGED_HAS_SM80; }
@@ -66,5 +72,22 @@ __device__ __forceinline__ void cp_async(void* target, const void* source, int s
 
 // Waits for this thread's own copies.
 __device__ __forceinline__ void cp_async_wait_all() { HF_PAGED_SM80_ASM("cp.async.wait_all;" :: : "memory"); }
+
+// For global memory that is read once, and so should not push anything out of the L1 cache.
+__device__ __forceinline__ uint4 load_once(const void* source) {
+  uint4 word;
+  asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(word.x), "=r"(word.y), "=r"(word.z), "=r"(word.w)
+               : "l"(__cvta_generic_to_global(source)));
+  return word;
+}
+
+// Starts to bring a line into the L2 cache. Every write passes through there, so it is safe at any time.
+__device__ __forceinline__ void prefetch(const void* source) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(__cvta_generic_to_global(source)));
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() { HF_PAGED_FROM_SM90("griddepcontrol.wait;" :: : "memory"); }
+__device__ __forceinline__ void let_next_kernel_start() { HF_PAGED_FROM_SM90("griddepcontrol.launch_dependents;"); }
 
 }  // namespace hf_paged::cuda::ptx

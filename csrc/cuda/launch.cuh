@@ -21,7 +21,11 @@ struct LaunchShape {
   dim3 grid;
   int num_threads;
   size_t shared_bytes = 0;  // Within 48 KB, which every card grants unasked.
+  // From sm_90 it may then start before the kernel ahead has ended. So each thread must call `follow_previous_kernel`.
+  bool starts_early = false;
 };
+
+constexpr bool kStartsEarly = true;
 
 template <typename Params>
 void launch(const char* name, void (*kernel)(Params), const LaunchShape& shape, Stream stream, Params params) {
@@ -32,6 +36,10 @@ void launch(const char* name, void (*kernel)(Params), const LaunchShape& shape, 
   config.blockDim = dim3(shape.num_threads);
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = static_cast<cudaStream_t>(stream.handle);
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs = shape.starts_early && device_info(stream.device).compiled_arch >= 90;
   check(cudaLaunchKernelEx(&config, kernel, params), name);
 }
 

@@ -25,7 +25,8 @@ void launch_linear(Stream stream, const QuantizedLinearArgs& args) {
   const int num_warps = std::min(ceil_div(args.weights.in_features, kWarpInputs<kBits>), +kMaxQuantizedWarps);
   const dim3 grid(args.group_starts ? args.num_rows : ceil_div(args.num_rows, kTileRows),
                   ceil_div(args.weights.out_features, kTileOutputs));
-  launch("quantized_linear", kernel, {grid, num_warps * kWarpSize, num_warps * sizeof(TileSums)}, stream, args);
+  launch("quantized_linear", kernel, {grid, num_warps * kWarpSize, num_warps * sizeof(TileSums), kStartsEarly}, stream,
+         args);
 }
 
 }  // namespace

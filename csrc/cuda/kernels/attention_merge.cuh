@@ -91,6 +91,7 @@ __device__ __forceinline__ void finish_tile(const AttentionParams& params, const
 // Grid: x is the sequence; y and the thread give the head and its features.
 template <typename T>
 __global__ void __launch_bounds__(kAttentionThreads) merge_splits_kernel(AttentionParams params) {
+  follow_previous_kernel();
   const int seq = blockIdx.x, item = blockIdx.y * kAttentionThreads + threadIdx.x;
   const int value_dim = params.cache.value_dim, packs_per_row = value_dim / kFeaturePack;
   const int head = item / packs_per_row, feature = item % packs_per_row * kFeaturePack;

@@ -73,6 +73,7 @@ __device__ __forceinline__ void find_prefill_tile(const AttentionParams& params,
 
 // False, for all its threads alike, if this thread block has nothing to do.
 __device__ __forceinline__ bool find_work(const AttentionParams& params, Work& work) {
+  follow_previous_kernel();
   const Batch& batch = params.batch;
   int tile;
   if (params.decode) {

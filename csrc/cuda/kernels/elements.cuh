@@ -9,6 +9,8 @@
 #include <cstring>
 #include <type_traits>
 
+#include "cuda/instructions.cuh"
+
 namespace hf_paged::cuda {
 
 constexpr int kWarpSize = 32;
@@ -17,6 +19,13 @@ constexpr unsigned kAllLanes = 0xffffffff;
 template <typename Int>
 __host__ __device__ constexpr Int ceil_div(Int count, int divisor) {
   return (count + divisor - 1) / divisor;
+}
+
+// A kernel that `starts_early` calls this before it touches global memory, other than to prefetch. Its launch and its
+// prefetches then cost no time, which counts when a layer's kernels take a few microseconds each.
+__device__ __forceinline__ void follow_previous_kernel() {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
 }
 
 // Gives each lane the sum over every `kStride`-th lane of its warp, itself included.

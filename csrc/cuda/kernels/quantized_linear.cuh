@@ -149,6 +149,7 @@ __device__ __forceinline__ RowTile find_row_tile(const QuantizedLinearArgs& args
 template <typename T, int kBits, typename Sums>
 __global__ void __launch_bounds__(kMaxQuantizedWarps* kWarpSize, 2) quantized_linear_kernel(QuantizedLinearArgs args) {
   using Run = WeightRun<kBits, kLaneInputs<kBits>>;
+  follow_previous_kernel();
   const QuantizedWeights& weights = args.weights;
   const RowTile tile = find_row_tile(args);
   if (tile.num_rows <= 0) return;

@@ -38,6 +38,9 @@ __device__ __forceinline__ void visit_norm_input(const NormArgs& args, Visit vis
 // Grid: x is the row. The later passes find it in the cache, so no width is too large.
 template <typename T, int N>
 __global__ void __launch_bounds__(kMaxRowThreads) norm_kernel(NormArgs args) {
+  if (args.weight && blockIdx.x == 0)
+    ptx::prefetch(static_cast<const T*>(args.weight) + threadIdx.x * N % args.shape.width);
+  follow_previous_kernel();
   float* warp_sums = shared_memory<float>();
   float mean = 0;
   if (args.centered) {
@@ -83,6 +86,7 @@ __device__ __forceinline__ float activated(float x, Activation activation) {
 // Grid: x is the row; y and the thread give the columns.
 template <typename T, int N>
 __global__ void __launch_bounds__(kMaxRowThreads) activate_kernel(ActivateArgs args) {
+  follow_previous_kernel();
   const int column = (blockIdx.y * blockDim.x + threadIdx.x) * N;
   if (column >= args.shape.width) return;
   float values[N], factor[N] = {};

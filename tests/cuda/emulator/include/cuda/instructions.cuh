@@ -56,4 +56,11 @@ inline void cp_async_wait_all(Site site = {}) {
   emulator::finish_copies();
 }
 
+inline uint4 load_once(const void* source) { return *static_cast<const uint4*>(source); }
+
+// Kernels run one after another here, and there are no caches.
+inline void prefetch(const void*) {}
+inline void wait_for_previous_kernel() {}
+inline void let_next_kernel_start() {}
+
 }  // namespace hf_paged::cuda::ptx
