@@ -128,7 +128,7 @@ class EngineCore:
         num_blocks = grown_size(self.runner.cache, self.scheduler.pool, self.max_blocks)
         embeddings = _embeddings(output) if self._has_extras else []
         wants_hidden = self._has_extras and any(request.hidden_states for request in self.scheduler.running)
-        logits, layers = self.runner.run(self.snapshot.model, output, num_blocks, embeddings, wants_hidden)
+        logits, layers, _ = self.runner.run(self.snapshot.model, output, num_blocks, embeddings, wants_hidden)
         for chunk, row in _first_rows(output) if layers else ():
             if chunk.group.hidden_states:
                 chunk.group.hidden_states.record(chunk, row, layers, chunk.group.strategy)

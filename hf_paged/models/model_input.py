@@ -15,8 +15,8 @@ class ModelInput:
     """The step's indices lie end to end in one int32 tensor, so that they reach a device in one copy.
 
     `indices` holds token ids, positions, slots, query starts, context lengths, table starts, logit rows, the block
-    tables and then the pairs of blocks to copy. Up to the tables, their places depend on the counts alone, which lets
-    a CUDA graph replay any step with the same counts.
+    tables and then a tail that the forward does not read. Up to the tables, their places depend on the counts alone,
+    which lets a CUDA graph replay any step with the same counts.
     """
 
     indices: Tensor
@@ -24,7 +24,10 @@ class ModelInput:
     num_sequences: int
     num_logits: int
     max_query_len: int
-    num_copies: int = 0
+    # Of the caller's extra values, the pairs of blocks to copy, the rows of `newest` to take, and the tokens that take
+    # them, which are left out if they are the first ones.
+    tail_sizes: list[int] = field(default_factory=lambda: [0] * 4)
+    newest: Tensor | None = None  # What the step before has chosen, if the host does not know that yet.
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # Tokens given as embeddings, by first row.
     rope_lengths: list[int] = field(default_factory=list)  # For each token, if the model needs it. See `rope`.
     state_slots: list[int] = field(default_factory=list)  # For each sequence, if the model has states.
@@ -56,8 +59,21 @@ class ModelInput:
         return self._columns[6]
 
     @property
-    def copies(self) -> Tensor:
-        return self.indices[len(self.indices) - 2 * self.num_copies :].view(-1, 2)
+    def extra(self) -> Tensor | None:
+        return self._tail(0)
+
+    @property
+    def copies(self) -> Tensor | None:
+        return None if (blocks := self._tail(1)) is None else blocks.view(-1, 2)
+
+    def fill_in_newest(self) -> None:
+        if (rows := self._tail(2)) is not None:
+            assert self.newest is not None
+            newest = self.newest.to(rows.device)
+            if (places := self._tail(3)) is None:
+                torch.index_select(newest, 0, rows, out=self.indices[: self.tail_sizes[2]])
+            else:
+                self.token_ids[places] = newest.index_select(0, rows)
 
     @lazy_property
     def batch(self) -> AttentionBatch:
@@ -73,6 +89,10 @@ class ModelInput:
             choices = choices.repeat_interleave(self.batch.query_starts.cpu().diff())
         return AdapterBatch(list(places), choices)
 
+    def _tail(self, part: int) -> Tensor | None:
+        size, start = self.tail_sizes[part], -sum(self.tail_sizes[part:])
+        return self.indices[start : start + size or None] if size else None
+
     @lazy_property
     def _columns(self) -> tuple[Tensor, ...]:
         tokens, sequences = self.num_tokens, self.num_sequences
@@ -83,3 +103,4 @@ class ModelInput:
 class ModelOutput(NamedTuple):
     logits: Tensor  # float32 [num_logits, vocabulary], which the engine may overwrite
     hidden_states: tuple[Tensor, ...] = ()  # If asked for: [..., 1, num_tokens, features] for each layer
+    extra: Tensor | None = None  # What the caller sent along, on a 16-byte boundary. The next step may overwrite it.

@@ -11,20 +11,25 @@ from hf_paged.models.model_input import ModelInput
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
 
 
-def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None = None) -> ModelInput:
+def pack(
+    output: SchedulerOutput[Any], block_size: int, num_padding: int | None = None, extra: "array[int] | None" = None
+) -> ModelInput:
     """Lay the chunks' tokens end to end. A padding sequence has one token, which is written nowhere and gets logits."""
     token_ids, positions, slots, lengths, context_lens, table_starts, logit_rows = (list[int]() for _ in range(7))
-    tables = array("i")
+    tables, unknown, newest_rows = array("i"), list[int](), list[int]()
     for _, sequence, start, end, draft, num_logits in output.chunks if num_padding is None else _single(output):
-        blocks = sequence.blocks
+        blocks, tokens = sequence.blocks, sequence.tokens
+        if is_unknown := start < end > len(tokens):
+            unknown.append(len(token_ids) + end - start - 1)
+            newest_rows.append(sequence.newest_row)
         if end - start == num_logits == 1:
             logit_rows.append(len(token_ids))
-            token_ids.append(sequence.tokens[start])
+            token_ids.append(0 if is_unknown else tokens[start])
             positions.append(start)
             slots.append(blocks[start // block_size] * block_size + start % block_size)
         else:
-            token_ids += sequence.tokens[start:end]
-            token_ids += draft
+            token_ids += tokens[start:end]
+            token_ids += [0] * is_unknown + draft
             end += len(draft)
             positions += range(start, end)
             slots += [blocks[at // block_size] * block_size + at % block_size for at in range(start, end)]
@@ -42,7 +47,13 @@ def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None 
     indices = (
         array("i", token_ids + positions + slots + query_starts + context_lens + table_starts + logit_rows) + tables
     )
-    indices.extend(output.copies)
+    if unknown and unknown[-1] == len(unknown) - 1:
+        unknown = []
+    tail = [len(output.copies), len(newest_rows), len(unknown)]
+    indices.extend([0] * (-len(indices) % 4))
+    if extra is not None:
+        indices += extra
+    indices.extend(output.copies + newest_rows + unknown)
     stateful = output.chunks if output.num_states else ()
     return ModelInput(
         torch.frombuffer(indices, dtype=torch.int32),
@@ -50,7 +61,7 @@ def pack(output: SchedulerOutput[Any], block_size: int, num_padding: int | None 
         num_sequences=len(context_lens),
         num_logits=len(logit_rows),
         max_query_len=max(lengths, default=1),
-        num_copies=len(output.copies) // 2,
+        tail_sizes=[len(extra or ()), *tail],
         num_padding=num_padding,
         dropped_swaps=output.dropped_swaps,
         swap_outs=output.swap_outs,

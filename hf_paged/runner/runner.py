@@ -1,5 +1,6 @@
 """From the scheduler's output to logits."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -37,8 +38,13 @@ class Runner:
     def run(
         self, model: PagedModel, output: SchedulerOutput[Any], num_blocks: int,
         embeddings: Sequence[tuple[int, Tensor]] = (), wants_hidden_states: bool = False,
+        extra: "array[int] | None" = None, newest: Tensor | None = None,
     ) -> ModelOutput:  # fmt: skip
-        """The logits of the step's chunks in their order. The cache first grows to `num_blocks`."""
+        """The logits of the step's chunks in their order. The cache first grows to `num_blocks`.
+
+        `extra` travels to the device with the step's indices. A chunk that ends past its sequence's tokens takes its
+        last one from `newest`, an int32 vector on the device, at the sequence's `newest_row`.
+        """
         num_tokens, adapters = output.num_tokens, [chunk.sequence.adapter for chunk in output.chunks]
         names_adapters = adapters.count(None) < len(adapters)
         replays = (
@@ -47,7 +53,9 @@ class Runner:
             and not (embeddings or wants_hidden_states or names_adapters)
             and all(x.num_logits and x.end == x.start + 1 for x in output.chunks)
         )
-        step = pack(output, self.cache.layout.block_size, bucket_size(num_tokens) - num_tokens if replays else None)
+        num_padding = bucket_size(num_tokens) - num_tokens if replays else None
+        step = pack(output, self.cache.layout.block_size, num_padding, extra)
+        step.newest = newest
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
         step.loads = [(sequence.blocks.tolist(), sequence.past) for sequence in output.loads]
         if names_adapters:
@@ -76,12 +84,14 @@ class Runner:
             is_cuda = model.device.type == "cuda"
             indices = step.indices.pin_memory() if is_cuda else step.indices
             step = replace(step, indices=indices.to(model.device, non_blocking=is_cuda))
-        if step.num_copies:
-            ops.copy_blocks(cache, step.copies)
+        step.fill_in_newest()
+        if (copies := step.copies) is not None:
+            ops.copy_blocks(cache, copies)
         if not graphs:
-            return (model.unfused_forward if step.wants_hidden_states else model.forward)(cache, cache.states, step)
+            forward = model.unfused_forward if step.wants_hidden_states else model.forward
+            return forward(cache, cache.states, step)._replace(extra=step.extra)
         logits = graphs.run(step.num_tokens, lambda inputs: model.forward(cache, cache.states, inputs).logits)
-        return ModelOutput(logits[: step.num_tokens - (step.num_padding or 0)])
+        return ModelOutput(logits[: step.num_tokens - (step.num_padding or 0)], extra=step.extra)
 
     def _follow_streams(self) -> None:
         """Steps run on their callers' threads, and each may have CUDA streams of its own. Finish the last one's work
