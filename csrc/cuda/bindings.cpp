@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include "cuda/api.h"
+#include "cuda/pick.h"
 
 namespace hf_paged::cuda {
 namespace {
@@ -94,6 +95,10 @@ void unpack(py::handle source, DeltaRuleArgs& a) {
                 a.query_starts, a.slots, a.num_seqs, a.output);
 }
 
+void unpack(py::handle source, PickArgs& a) {
+  unpack_fields(source, a.logits, a.num_rows, a.vocab_size, a.rows, a.newest, a.picks);
+}
+
 template <typename... Fields>
 void unpack_fields(py::handle source, Fields&... fields) {
   const auto items = source.cast<py::tuple>();
@@ -131,6 +136,7 @@ PYBIND11_MODULE(_cuda, module) {
   export_launcher(module, "quantized_linear", quantized_linear);
   export_launcher(module, "dequantize", dequantize);
   export_launcher(module, "gated_delta_rule", gated_delta_rule);
+  export_launcher(module, "pick", pick);
   module.def("attention_workspace_floats",
              [](int device, py::handle query, py::handle cache, py::handle batch, py::handle scoring) {
                return attention_workspace_floats(device, unpacked<Heads>(query), unpacked<Cache>(cache),

@@ -1,23 +1,23 @@
 """From a step's logits to its tokens, for all rows at once, whatever their settings."""
 
-from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import repeat
 from math import inf
 from struct import unpack
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from hf_paged.decoding.device_choice import as_candidates, can_pick, pick, pick_table
 from hf_paged.decoding.grammar.masks import apply_masks
 from hf_paged.decoding.largest import kth_largest, largest
 from hf_paged.decoding.repetition import penalize
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.slices import row_slices, rows_per_slice
+from hf_paged.decoding.token_query import Candidates as Candidates
+from hf_paged.decoding.token_query import TokenQuery as TokenQuery
 from hf_paged.ops.interface import Ops, TopK
 from hf_paged.ops.transfer import upload
 
@@ -27,28 +27,6 @@ _MAX_NARROW_TOP_K = 256
 _MANY_ROWS, _MIN_TOKENS_PER_CANDIDATE = 64, 32
 # Stock's top-k keeps every token that ties with the k-th. A longer tie than this takes the wide path.
 _TIE_MARGIN = 8
-
-
-@dataclass(slots=True)
-class TokenQuery:
-    """What one row wants: its best `num_candidates`, or with `sampling` one token drawn by `uniform`."""
-
-    num_candidates: int = 1
-    normalized: bool = False  # Whether candidates need log-probabilities. A drawn token always has one.
-    sampling: SamplingParams | None = None
-    uniform: float = 0.0
-    banned: tuple[int, ...] = ()
-    repetition_penalty: float = 1.0
-    penalized: "array[int] | None" = None  # int64 token ids
-    mask: bytes | None = None  # The tokens that its grammar allows.
-
-
-class Candidates(NamedTuple):
-    """A row's candidates, best first. Their log-probabilities are `scores` less `logsumexp`."""
-
-    token_ids: Sequence[int]
-    scores: Sequence[float]
-    logsumexp: float
 
 
 def random_bits(seed: int, stream: int, position: int) -> int:
@@ -65,8 +43,11 @@ def uniforms(seed: int, streams: list[int], position: int) -> list[float]:
 
 def choose(ops: Ops, logits: Tensor, queries: list[TokenQuery]) -> list[Candidates]:
     """Answer one query for each row of float32 `logits`, which it overwrites. The answers leave the device together."""
-    _penalize_and_ban(logits, queries)
     vocab_size = logits.shape[1]
+    if queries and can_pick(ops, queries):
+        table = torch.frombuffer(pick_table(queries, vocab_size), dtype=torch.int32)
+        return as_candidates(pick(ops, logits, upload(table, logits.device)).cpu())
+    _penalize_and_ban(logits, queries)
     max_narrow = _MAX_NARROW_TOP_K
     if logits.is_cpu and len(queries) >= _MANY_ROWS:
         max_narrow = min(max_narrow, vocab_size // _MIN_TOKENS_PER_CANDIDATE)
@@ -140,9 +121,18 @@ def _penalize_and_ban(logits: Tensor, queries: list[TokenQuery]) -> None:
             listed.setdefault(query.repetition_penalty, []).append(places)
     for penalty, rows in listed.items():
         penalize(logits, np.concatenate(rows), penalty)
+    if counting := [(row, query) for row, query in enumerate(queries) if query.counted]:
+        _penalize_counts(logits, counting)
     if banned := [row * vocab_size + token_id for row, query in enumerate(queries) for token_id in query.banned]:
         logits.view(-1).index_fill_(0, upload(torch.tensor(banned, device="cpu"), logits.device), -inf)
     apply_masks(logits, [query.mask for query in queries])
+
+
+def _penalize_counts(logits: Tensor, rows: list[tuple[int, TokenQuery]]) -> None:
+    places = [np.array(query.counted, dtype=np.int64) + row * logits.shape[1] for row, query in rows]
+    losses = [np.array(query.counts) * query.frequency_penalty + query.presence_penalty for _, query in rows]
+    index, loss = torch.from_numpy(np.concatenate(places)), torch.from_numpy(np.concatenate(losses)).float()
+    logits.view(-1).index_add_(0, upload(index, logits.device), upload(loss, logits.device), alpha=-1)
 
 
 class _Draws:

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_paged.ops import checks
-from hf_paged.ops.cuda import structs
+from hf_paged.ops.cuda import pick_table, structs
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import (
     DTYPES,
@@ -212,6 +212,25 @@ class CudaOps(Ops):
                 len(batch.slots), output.data_ptr(),
             )  # fmt: skip
         return output
+
+    def pick(self, logits: Tensor, table: Tensor, newest: Tensor | None) -> Tensor:
+        """See `pick` in hf_paged/decoding/device_choice.py."""
+        device, (num_rows, vocab_size) = logits.device, logits.shape
+        if device.type != self._device_type or not 0 < vocab_size <= pick_table.MAX_VOCAB_SIZE:
+            raise ValueError(f"cannot pick among {vocab_size} tokens on {device}")
+        checks.check_tensor("logits", logits, device, torch.float32, (None, None), contiguous=False)
+        checks.check_tensor("table", table, device, torch.int32, (None,))
+        if len(table) < num_rows * pick_table.ROW_WORDS or not structs.is_aligned(table):
+            raise ValueError(f"table must describe {num_rows} rows, and start on a {structs.ALIGNMENT}-byte boundary")
+        if newest is not None:
+            checks.check_tensor("newest", newest, device, torch.int32, (None,), contiguous=False)
+        logits, picks = logits.contiguous(), self._empty((num_rows, 2), torch.float32, device)
+        with self._guard(device):
+            self._native.pick(
+                self._stream(device), logits.data_ptr(), num_rows, vocab_size, table.data_ptr(), structs.rows(newest),
+                picks.data_ptr(),
+            )  # fmt: skip
+        return picks.view(torch.int32)
 
     def _checked_layer(self, blocks: KVBlocks, layer: int) -> Tensor:
         if not 0 <= layer < len(blocks.layers):

@@ -37,7 +37,7 @@ std::string refusal(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t str
 }  // namespace
 
 cudaError_t enqueue(std::function<void()> kernel, const cudaLaunchConfig_t& config) {
-  const auto& [grid, block, shared_bytes, stream] = config;
+  const auto& [grid, block, shared_bytes, stream, attributes, num_attributes] = config;
   if (const std::string error = refusal(grid, block, shared_bytes, stream); !error.empty()) return result(error);
   ++num_launches;
   const Launch launch{grid, static_cast<int>(block.x), shared_bytes, kCards[current_device].compiled_arch, kernel};

@@ -66,10 +66,10 @@ void multiply_add(void* const (&lanes)[kLanes]) {
 
 }  // namespace
 
-void shuffle_xor(void* const (&lanes)[kLanes]) {
+void shuffle(void* const (&lanes)[kLanes]) {
   for (int lane = 0; lane < kLanes; ++lane) {
     auto& operands = of<Shuffle>(lanes[lane]);
-    operands.result = of<Shuffle>(lanes[lane ^ operands.lane_mask]).value;
+    operands.result = of<Shuffle>(lanes[operands.source_lane]).value;
   }
 }
 

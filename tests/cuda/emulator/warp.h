@@ -6,9 +6,9 @@
 namespace emulator {
 
 struct Shuffle {
-  float value;
-  int lane_mask;
-  float result;
+  uint64_t value;
+  int source_lane;
+  uint64_t result;
 };
 
 struct LoadMatrices {
@@ -21,7 +21,7 @@ struct MultiplyAdd {
   uint32_t a[4], b[2];
 };
 
-void shuffle_xor(void* const (&lanes)[kLanes]);
+void shuffle(void* const (&lanes)[kLanes]);
 void ldmatrix_x4(void* const (&lanes)[kLanes]);
 void ldmatrix_x4_trans(void* const (&lanes)[kLanes]);
 void mma_m16n8k8_f16(void* const (&lanes)[kLanes]);

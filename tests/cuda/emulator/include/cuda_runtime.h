@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include <utility>
+
 #include "machine.h"
 #include "warp.h"
 
@@ -24,6 +26,20 @@ struct alignas(8) uint2 {
 
 inline int min(int a, int b) { return a < b ? a : b; }
 inline int max(int a, int b) { return a > b ? a : b; }
+
+template <typename T>
+T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <typename T>
+T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+inline int __clzll(long long value) { return value ? __builtin_clzll(value) : 64; }
+inline unsigned __float2uint_rn(float value) { return llrintf(value); }
+inline unsigned long long __float2ull_rn(float value) { return llrintf(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline int __float2int_rn(float value) { return value == value ? lrintf(value) : 0; }
@@ -47,12 +63,29 @@ T __ldg(const T* address) {
 
 inline void __syncthreads(emulator::Site site = {}) { emulator::block_barrier(site); }
 
-inline float __shfl_xor_sync(unsigned lanes, float value, int lane_mask, emulator::Site site = {}) {
-  if (lanes != 0xffffffff || lane_mask < 0 || lane_mask >= emulator::kLanes) emulator::fault("invalid shuffle", site);
-  emulator::Shuffle operands{value, lane_mask, 0};
-  emulator::warp_collective(emulator::shuffle_xor, &operands, site);
-  return operands.result;
+template <typename T>
+T __shfl_sync(unsigned lanes, T value, int source_lane, emulator::Site site = {}) {
+  if (lanes != 0xffffffff || source_lane < 0 || source_lane >= emulator::kLanes)
+    emulator::fault("invalid shuffle", site);
+  emulator::Shuffle operands{0, source_lane, 0};
+  memcpy(&operands.value, &value, sizeof(T));
+  emulator::warp_collective(emulator::shuffle, &operands, site);
+  memcpy(&value, &operands.result, sizeof(T));
+  return value;
 }
+
+template <typename T>
+T __shfl_xor_sync(unsigned lanes, T value, int lane_mask, emulator::Site site = {}) {
+  return __shfl_sync(lanes, value, threadIdx.x % emulator::kLanes ^ lane_mask, site);
+}
+
+// Threads take turns, in shuffled order.
+template <typename T>
+T atomicAdd(T* address, T value) {
+  return std::exchange(*address, *address + value);
+}
+
+inline int atomicMin(int* address, int value) { return std::exchange(*address, min(*address, value)); }
 
 enum cudaError_t {
   cudaSuccess,
