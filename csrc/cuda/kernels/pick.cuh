@@ -60,8 +60,8 @@ __device__ __forceinline__ int find_best(const LogitsRow& row, const OwnShare& o
     row.load_run(own.best_run, values);
     int first = 0;
 #pragma unroll
-    for (int i = kRunLength - 1; i >= 0; --i) first = is_best(values[i]) ? i : first;
-    atomicMin(&pick_shared().best_id, row.id_in_run(own.best_run, first));
+    for (int i = kRunLength - 1; i >= 0; --i) first = is_best(values[i]) ? row.offset(i) : first;
+    atomicMin(&pick_shared().best_id, own.best_run + first);
   }
   __syncthreads();
   return pick_shared().best_id;

@@ -21,26 +21,25 @@ struct LogitsRow {
     return ceil_div(size, kRunLength * blockDim.x) * kWarpRunLength;
   }
 
-  // Of element `i` in this thread's part of the warp's run that begins at `start`.
-  __device__ __forceinline__ static int id_in_run(int start, int i) {
-    return start + (i / kPackLength * kWarpSize + threadIdx.x % kWarpSize) * kPackLength + i % kPackLength;
+  // How far element `i` of a thread's run lies from its first. The lanes of a warp take turns, a pack each.
+  __device__ __forceinline__ static int offset(int i) {
+    return i / kPackLength * kPackLength * kWarpSize + i % kPackLength;
   }
 
   // Past the row's end there is -inf.
   __device__ __forceinline__ void load_run(int start, float (&values)[kRunLength]) const {
-    if (reinterpret_cast<uintptr_t>(logits) % sizeof(uint4) == 0 && start + kWarpRunLength <= size) {
+    const float* source = logits + start;
+    if (reinterpret_cast<uintptr_t>(logits) % sizeof(uint4) == 0 && offset(kRunLength - 1) < size - start) {
 #pragma unroll
       for (int i = 0; i < kRunLength; i += kPackLength) {
         float pack[kPackLength];
-        Pack<float, kPackLength>::load(logits + id_in_run(start, i)).to_floats(pack);
+        Pack<float, kPackLength>::load(source + offset(i)).to_floats(pack);
 #pragma unroll
         for (int j = 0; j < kPackLength; ++j) values[i + j] = pack[j];
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kRunLength; ++i) {
-        values[i] = id_in_run(start, i) < size ? logits[id_in_run(start, i)] : -INFINITY;
-      }
+      for (int i = 0; i < kRunLength; ++i) values[i] = offset(i) < size - start ? source[offset(i)] : -INFINITY;
     }
   }
 
@@ -49,7 +48,7 @@ struct LogitsRow {
   __device__ __forceinline__ void each_run(Visit visit) const {
     const int length = segment_length(), first = threadIdx.x / kWarpSize * length, end = min(first + length, size);
 #pragma unroll 1
-    for (int start = first; start < end; start += kWarpRunLength) {
+    for (int start = first + threadIdx.x % kWarpSize * kPackLength; start < end; start += kWarpRunLength) {
       float values[kRunLength];
       load_run(start, values);
       visit(start, values);
@@ -102,7 +101,7 @@ struct RankedTokens {
       for (int i = 0; i < kRunLength; ++i) {
         const float own_gap = gap(values[i]);
         if (own_gap < least || own_gap > most) continue;
-        const uint64_t own_key = key(own_gap, row.id_in_run(start, i));
+        const uint64_t own_key = key(own_gap, start + row.offset(i));
         if (range.has(own_key)) visit(own_key, own_gap);
       }
     });
