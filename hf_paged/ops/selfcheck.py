@@ -7,6 +7,8 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from hf_paged.ops.cuda import CudaOps
+from hf_paged.ops.cuda.pick_check import pick_error
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import (
     SCALE_BYTES,
@@ -121,10 +123,13 @@ def kernel_errors(
             yield from _quantized_results(backend, inputs)
 
     with torch.no_grad(), torch.autocast(device.type, enabled=False):
-        return [
+        errors = [
             (kernel, float((got.float() - want.float()).abs().max() / want.float().abs().max()))
             for (kernel, got), (_, want) in zip(results(ops), results(_ExactReference()), strict=True)
         ]
+        if isinstance(ops, CudaOps):
+            errors.append(("token choice", pick_error(ops, device)))
+    return errors
 
 
 def dense_batch(lengths: tuple[tuple[int, int], ...], tables: Tensor, block_size: int) -> AttentionBatch:

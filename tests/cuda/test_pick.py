@@ -11,6 +11,7 @@ from hf_paged.decoding.choice import TokenQuery, choose
 from hf_paged.decoding.device_choice import as_candidates, can_pick, pick, pick_table
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.ops.cuda import CudaOps
+from hf_paged.ops.cuda.pick_check import pick_error
 from hf_paged.ops.reference import ReferenceOps
 
 SETTINGS = [
@@ -170,6 +171,13 @@ def test_a_row_has_the_same_bits_wherever_it_lies(picker):
     for query in drawing([{}, {"top_p": 0.9}, {"top_k": 30, "top_p": 0.9}]):
         first, *others = picker(row.repeat(4, 1), [query] * 4)
         assert others == [first] * 3
+
+
+def test_the_first_use_check_notices_a_wrong_token(picker, monkeypatch):
+    device, right = torch.device(picker.device), picker.ops.pick
+    assert pick_error(picker.ops, device) < 1e-5
+    monkeypatch.setattr(picker.ops, "pick", lambda logits, *rest: right(logits.roll(1, 1), *rest))
+    assert pick_error(picker.ops, device) == inf
 
 
 @pytest.mark.cuda_emulated
