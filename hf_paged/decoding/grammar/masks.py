@@ -18,18 +18,45 @@ def allows(mask: bytes, token_id: int) -> bool:
 
 
 def apply_masks(scores: Tensor, masks: Sequence[bytes | None]) -> None:
-    """Ban in each row of `scores` what its mask forbids. The masks reach the device in one copy, still as bits."""
+    """Ban in each row of `scores` what its mask forbids."""
+    if not any(masks):
+        return
+    if scores.is_cpu and scores.dtype == torch.float32:
+        _apply_by_index(scores.detach().numpy(), masks)
+    else:
+        _apply_as_bits(scores, masks)
+
+
+def _apply_by_index(scores: np.ndarray, masks: Sequence[bytes | None]) -> None:
+    """A mask allows few tokens or bans few, and many rows have the same. So listing those few beats a pass over all."""
+    rows_by_mask: dict[bytes, list[np.ndarray]] = {}
+    for row, mask in zip(scores, masks, strict=True):
+        if mask:
+            rows_by_mask.setdefault(mask, []).append(row)
+    for mask, rows in rows_by_mask.items():
+        is_allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=scores.shape[1], bitorder="little").view(bool)
+        allows_few = 2 * np.count_nonzero(is_allowed) < len(is_allowed)
+        few = np.flatnonzero(is_allowed if allows_few else ~is_allowed)
+        for row in rows:
+            if allows_few:
+                kept = row[few]
+                row.fill(-inf)
+                row[few] = kept
+            else:
+                row[few] = -inf
+
+
+def _apply_as_bits(scores: Tensor, masks: Sequence[bytes | None]) -> None:
+    """The masks reach the device in one copy, and are unpacked there."""
     vocab_size = scores.shape[1]
     width = -(-vocab_size // 8)
-    if not (joined := bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks if mask)):
-        return
+    joined = bytearray().join(mask[:width].ljust(width, b"\0") for mask in masks if mask)
     packed = upload(torch.frombuffer(joined, dtype=torch.uint8).view(-1, width), scores.device)
     table, size, row, num_done = _ceilings(scores.device, scores.dtype), rows_per_slice(scores), 0, 0
     for is_masked, run in groupby(masks, bool):
         num_rows = len(list(run))
         for rows in scores[row : row + num_rows].split(size) if is_masked else ():
             ceilings = table.index_select(0, packed[num_done : num_done + len(rows)].flatten().int())
-            # On a CPU this is vector code, and `masked_fill_` is not.
             rows.clamp_(max=ceilings.view(len(rows), -1)[:, :vocab_size])
             num_done += len(rows)
         row += num_rows
