@@ -32,32 +32,39 @@ class Sampler(DecodingStrategy):
         self._queries = [TokenQuery(1, params.logprobs, sampling) for _ in self.sources]
         # A row's query lists each penalized token once. These are the ones it lists: its prompt's, and its own.
         self._listed: list[tuple[set[int], set[int]]] = []
-        # Most requests are one row whose scores and tokens nothing else follows. A large batch's step is mostly these.
-        is_followed = params.process or params.stop or self.positions or params.repetition_penalty != 1
-        is_reported = params.top_n or params.keep_scores or params.keep_logits
-        self._is_plain = len(self.outputs) == 1 and not (is_followed or is_reported)
+        self._is_processed = bool(params.process or params.top_n or params.keep_scores or params.keep_logits)
+        self.reads_logits = self._is_processed or self.positions is not None
+        # Most requests are one row that no processor or criterion follows. A large batch's step is mostly these.
+        self._is_lone = len(self.outputs) == 1 and not (self._is_processed or params.stop)
+        self.is_plain = self._is_lone and not self.positions
 
     def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
-        params = self.params
-        if self._is_plain:
-            if params.min_new_tokens:
-                self._queries[0].banned = params.banned_at(self.num_steps)
-            if params.seed is not None:
-                self._queries[0].uniform = random_bits(params.seed, self._streams[0], self.num_steps) / 2**53
-            return self._queries
-        if params.repetition_penalty != 1 and not self._listed:
-            self._list_prompts()
-        if params.process or params.top_n or params.keep_scores or params.keep_logits:
+        if self._is_processed:
             self._process(logits[first_row : first_row + len(self._live)])
         elif self.positions:
             for query, mask in zip(self._queries, self.positions.masks(), strict=True):
                 query.mask = mask
-        queries, banned = [self._queries[row] for row in self._live], params.banned_at(self.num_steps)
+        return self.query_early(is_ahead=False)
+
+    def query_early(self, is_ahead: bool) -> list[TokenQuery]:
+        params, step = self.params, self.num_steps + is_ahead
+        if params.repetition_penalty != 1:
+            if not self._listed:
+                self._list_prompts()
+            for query in self._queries:
+                query.newest_row = -1
+        if len(self._queries) == 1:
+            if params.min_new_tokens:
+                self._queries[0].banned = params.banned_at(step)
+            if params.seed is not None:
+                self._queries[0].uniform = random_bits(params.seed, self._streams[0], step) / 2**53
+            return self._queries
+        queries, banned = [self._queries[row] for row in self._live], params.banned_at(step)
         if params.min_new_tokens:
             for query in queries:
                 query.banned = banned
         if params.seed is not None:
-            numbers = uniforms(params.seed, [self._streams[row] for row in self._live], self.num_steps)
+            numbers = uniforms(params.seed, [self._streams[row] for row in self._live], step)
             for query, uniform in zip(queries, numbers, strict=True):
                 query.uniform = uniform
         return queries
@@ -76,6 +83,12 @@ class Sampler(DecodingStrategy):
         for query, source in zip(self._queries, self.sources, strict=True):
             query.repetition_penalty, query.penalized = self.params.repetition_penalty, listings[source][:]
         self._listed = [(in_prompts[source], set()) for source in self.sources]
+
+    def _list(self, row: int, token_id: int) -> None:
+        (in_prompt, own), penalized = self._listed[row], self._queries[row].penalized
+        if token_id not in own and token_id not in in_prompt and penalized is not None:
+            own.add(token_id)
+            penalized.append(token_id)
 
     def _process(self, live_logits: Tensor) -> None:
         """Processors see every row, as in stock. Finished rows have no logits, so theirs are zeros."""
@@ -104,18 +117,29 @@ class Sampler(DecodingStrategy):
                 possible = [pair for pair in zip(token_ids, logprobs, strict=True) if pair[1] > -inf]
                 self.outputs[next(rows)].top[self.num_steps :] = [possible]
 
+    def append(self, token_id: int, logprob: float) -> bool:
+        if token_id in self.params.eos_ids or isnan(logprob):
+            return False
+        output = self.outputs[0]
+        output.logprobs.append(logprob)
+        output.tokens.append(token_id)
+        self.num_steps += 1
+        if self._listed:
+            self._list(0, token_id)
+        if self.on_step:
+            self.on_step([token_id])
+        return True
+
     def advance(self, picks: list[Candidates]) -> list[Continuation]:
-        if self._is_plain and self.num_steps + 1 < self.params.max_new_tokens and not self.on_step:
-            token_ids, scores, logsumexp = picks[0]
-            if token_ids[0] not in self.params.eos_ids and not isnan(scores[0]):
-                output = self.outputs[0]
-                output.logprobs.append(scores[0] - logsumexp)
-                output.tokens.append(token_ids[0])
-                self.num_steps += 1
-                return [(0, output.tokens)]
-        pad_id = self.params.pad_id
         if self.positions:
             self._check_allowed(self.positions, picks)
+        if self._is_lone and self.num_steps + 1 < self.params.max_new_tokens:
+            token_ids, scores, logsumexp = picks[0]
+            if self.append(token_ids[0], scores[0] - logsumexp):
+                if self.positions:
+                    self.positions.follow([token_ids[0]])
+                return [(0, self.outputs[0].tokens)]
+        pad_id = self.params.pad_id
         if not self.num_steps:  # A prompt's samples part here, so all but the first need an array of their own.
             for row, output in enumerate(self.outputs):
                 if row % self.rows_per_prompt:
@@ -131,11 +155,8 @@ class Sampler(DecodingStrategy):
             newest[row] = token_id
             self.outputs[row].logprobs.append(logprob)
             self.outputs[row].tokens.append(token_id)
-            if (penalized := self._queries[row].penalized) is not None:
-                in_prompt, own = self._listed[row]
-                if token_id not in own and token_id not in in_prompt:
-                    own.add(token_id)
-                    penalized.append(token_id)
+            if self._listed:
+                self._list(row, token_id)
         self.num_steps += 1
 
         step = Step(newest)

@@ -67,6 +67,9 @@ class OutputRow:
 class DecodingStrategy(ABC):
     """Continues one prompt, or several in lockstep. Each step calls `query` and then `advance`."""
 
+    reads_logits = True  # Or follows a grammar. If it does neither, it has `query_early`.
+    is_plain = False  # Whether it is one row that only an EOS or its length can end, and so has `append`.
+
     def __init__(self, prompts: list[Prompt], params: SamplingParams, rows_per_prompt: int) -> None:
         self.prompts = prompts
         self.params = params
@@ -86,9 +89,17 @@ class DecodingStrategy(ABC):
     def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
         """Say what to pick from the `len(sources)` rows that start at `first_row`. It may rewrite those rows."""
 
+    def query_early(self, is_ahead: bool) -> list[TokenQuery]:
+        """`query` without the logits. With `is_ahead`, for the step after the one that `advance` will hear of next."""
+        raise NotImplementedError
+
     @abstractmethod
     def advance(self, picks: list[Candidates]) -> list[Continuation]:
         """Take the answers to the queries, and return the sequences that go on: none once it has finished."""
+
+    def append(self, token_id: int, logprob: float) -> bool:
+        """`advance` before the last step, if the row goes on with this token. If not, it does nothing, and says so."""
+        raise NotImplementedError
 
     def _keep(self, kept: list[Tensor], tensor: Tensor) -> None:
         del kept[self.num_steps :]  # A step that ran out of memory is asked again.

@@ -113,6 +113,8 @@ class _RankSnapshots(Snapshots):
 
 
 class _Rank(CoreClient):
+    overlaps_steps = False  # The other ranks get a step's tokens from rank 0's host.
+
     def __init__(self, config: PagedConfig, model: Any, shard: Shard) -> None:
         super().__init__(config)
         self.tp_group = shard.tp_group

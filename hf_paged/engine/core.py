@@ -1,6 +1,9 @@
 """The running batch, and its step."""
 
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -8,12 +11,14 @@ from torch import Tensor
 from hf_paged.decoding.choice import Candidates, TokenQuery, choose
 from hf_paged.decoding.strategy import Continuation
 from hf_paged.engine.extras import live_rows
+from hf_paged.engine.overlap import DevicePicks, can_run_ahead, early_table, number_rows
 from hf_paged.engine.pairs import PairsState
 from hf_paged.engine.request_state import RequestState, TooLarge
 from hf_paged.engine.scoring import score_step
 from hf_paged.engine.snapshot import ModelSnapshot
-from hf_paged.engine.speculation import Speculator
+from hf_paged.engine.speculation import Speculator, expects_drafts
 from hf_paged.engine.step_report import StepReport, Stopwatch, Watcher
+from hf_paged.models.inspection import has_global_hooks
 from hf_paged.ops.out_of_memory import is_out_of_memory
 from hf_paged.runner.sizing import grown_size, shrunk_limits
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
@@ -22,6 +27,17 @@ from hf_paged.scheduling.sequence import Status
 
 # The requests that are to get a token, each with the row of the step's logits at which its own start.
 Choosing = list[tuple[RequestState, int]]
+_RUNNING = Status.RUNNING  # Looking up an enum's member is slow.
+
+
+@dataclass
+class _Step:
+    """Once it is launched, it has either the `picks` that the device is making, or `logits` to choose from."""
+
+    output: SchedulerOutput[RequestState]
+    num_running: int
+    picks: DevicePicks | None = None
+    logits: Tensor | None = None
 
 
 class EngineCore:
@@ -29,9 +45,12 @@ class EngineCore:
 
     An error or Ctrl-C can leave any block half written. The requests' tokens are then all that is trusted, and
     `repair` rebuilds the rest from them.
+
+    With `overlaps`, the next step is launched before this one's tokens are fetched, wherever it can be. It stays in
+    flight between calls, and nothing of it is recorded until the next.
     """
 
-    def __init__(self, snapshot: ModelSnapshot, scheduler: Scheduler[RequestState]) -> None:
+    def __init__(self, snapshot: ModelSnapshot, scheduler: Scheduler[RequestState], overlaps: bool = False) -> None:
         self.snapshot: ModelSnapshot | None = None  # None while idle, so that the model can be freed.
         self.runner, self.autocast, self.fingerprint = snapshot.runner, snapshot.model.autocast, snapshot.fingerprint
         self.scheduler = scheduler
@@ -41,35 +60,41 @@ class EngineCore:
         self._needs_inference_mode = False
         self._has_extras = False  # Whether any request has brought embeddings, or asked for hidden states.
         self._speculator = Speculator()
+        self._overlaps = overlaps
+        self._in_flight: deque[_Step] = deque()  # Those that are scheduled and not yet recorded, two at most.
         # Set during every change, so that one which is cut short leaves it set. That includes the last pool's release.
         self._is_torn = bool(self.runner.cache.nbytes)
         self._recording: RequestState | None = None
 
     def step(self, watcher: Watcher | None = None, max_chunk: int = 0) -> StepReport:
-        assert self.snapshot
-        self._is_torn, watch = True, Stopwatch()
-        self.scheduler.max_chunk = max_chunk
-        output = self.scheduler.schedule()
+        """Record one step, and report on it."""
+        self._is_torn, watch, scheduler, in_flight = True, Stopwatch(), self.scheduler, self._in_flight
+        scheduler.max_chunk = max_chunk
+        if is_new := not in_flight:
+            in_flight.append(_Step(scheduler.schedule(), len(scheduler.running)))
+        step, output = in_flight[0], in_flight[0].output
         has_prefill = bool(output.num_admitted) or output.num_tokens > len(output.chunks)
-        num_running = len(self.scheduler.running)
-        try:
-            with torch.inference_mode(self._needs_inference_mode), self.snapshot.model.modes():
-                self._speculator.add_drafts(self.scheduler, output)
-                if watcher:
-                    watcher(self.scheduler, output)
-                watch.lap("schedule")
-                logits, choosing = self._run(output)
-                watch.lap("forward")
-                while choosing:  # Again for each request whose guess at this token was right.
-                    picks, ends = self._choose(logits, choosing)
-                    watch.lap("choose")
-                    choosing = self._record(picks, ends, choosing)
-                    watch.lap("record")
-        except Exception as error:
-            self._recover(output, error)
-        else:
-            self._is_torn = False
-        return StepReport(not self._is_torn, has_prefill, output.num_admitted, num_running, *watch.seconds.values())
+
+        def run() -> None:
+            if is_new:
+                self._speculator.add_drafts(scheduler, output)
+                self._launch(step, None, watcher, watch)
+            self._go_ahead(watcher, watch)
+            self._finish(step, watch)
+            in_flight.popleft()
+            if in_flight:
+                scheduler.publish_late(in_flight[0].output)
+
+        self._attempt(run)
+        return StepReport(
+            not self._is_torn, has_prefill, output.num_admitted, step.num_running, *watch.seconds.values()
+        )
+
+    def go_ahead(self, watcher: Watcher | None = None) -> None:
+        """The next `step`'s first half, for a caller who is about to wait for the device: it records nothing."""
+        if self._in_flight and not self._is_torn:
+            self._is_torn = True
+            self._attempt(lambda: self._go_ahead(watcher, Stopwatch()))
 
     def add(self, request: RequestState) -> None:
         self.repair()
@@ -79,6 +104,7 @@ class EngineCore:
         self._has_extras |= request.has_embeddings or request.hidden_states is not None
         self.requests[request] = None
         self.max_blocks += request.max_blocks
+        request.runs_ahead = self._overlaps and can_run_ahead(request)
         self.scheduler.add(request)
         self._speculator.add(request)
         self._is_torn = False
@@ -112,38 +138,109 @@ class EngineCore:
 
     def release(self) -> None:
         """Give the memory of all blocks back."""
+        self._drop_in_flight()
         self.runner.cache.release()
         self._speculator.clear()
 
     def rest(self) -> None:
         """Let go of the model, and of what was swapped out, while there is nothing to do."""
+        self._drop_in_flight()
         self.snapshot, self._needs_inference_mode, self._has_extras = None, False, False
         self.runner.cache.drop_all_swapped()
         self._speculator.clear()
 
-    def _run(self, output: SchedulerOutput[RequestState]) -> tuple[Tensor, Choosing]:
+    def _drop_in_flight(self) -> None:
+        """They must end before their memory goes, which may happen on another stream."""
+        dropped, self._in_flight = self._in_flight, deque()
+        if dropped:
+            with suppress(RuntimeError):  # Nobody wants their results. An error that lasts will fail the next step.
+                self.runner.wait_for_devices()
+
+    def _attempt(self, work: Callable[[], None]) -> None:
         assert self.snapshot
+        latest = self._in_flight[-1]
+        try:
+            with torch.inference_mode(self._needs_inference_mode), self.snapshot.model.modes():
+                work()
+        except Exception as error:
+            self._recover((self._in_flight[-1] if self._in_flight else latest).output, error)
+        else:
+            self._is_torn = False
+
+    def _go_ahead(self, watcher: Watcher | None, watch: Stopwatch) -> None:
+        """Launch a step behind the one in flight, if it can do without that one's tokens."""
+        assert self.snapshot
+        last = self._in_flight[0]
+        if not last.picks or len(self._in_flight) > 1:
+            return
+        number_rows(last.output)
+        # A hook would see the tokens that follow an end.
+        if has_global_hooks() or self.snapshot.model.runs_callers_code or expects_drafts(last.output):
+            return
+        if output := self.scheduler.schedule_ahead():
+            self._in_flight.append(_Step(output, len(self.scheduler.running)))
+            self._launch(self._in_flight[1], last.picks, watcher, watch)
+
+    def _launch(self, step: _Step, before: DevicePicks | None, watcher: Watcher | None, watch: Stopwatch) -> None:
+        assert self.snapshot
+        output, model = step.output, self.snapshot.model
+        if watcher:
+            watcher(self.scheduler, output)
+        watch.lap("schedule")
         for request in output.rejected:
             self._retire(request, self._too_large(request))
         num_blocks = grown_size(self.runner.cache, self.scheduler.pool, self.max_blocks)
         embeddings = _embeddings(output) if self._has_extras else []
         wants_hidden = self._has_extras and any(request.hidden_states for request in self.scheduler.running)
-        logits, layers, _ = self.runner.run(self.snapshot.model, output, num_blocks, embeddings, wants_hidden)
-        for chunk, row in _first_rows(output) if layers else ():
+        is_early = before or all(chunk.group.runs_ahead and not chunk.draft for chunk in output.chunks)
+        table = early_table(output, model.num_logits) if is_early and output.choosing else None
+        newest = before.token_ids if before else None
+        result = self.runner.run(model, output, num_blocks, embeddings, wants_hidden, table, newest)
+        for chunk, row in _first_rows(output) if result.hidden_states else ():
             if chunk.group.hidden_states:
-                chunk.group.hidden_states.record(chunk, row, layers, chunk.group.strategy)
+                chunk.group.hidden_states.record(chunk, row, result.hidden_states, chunk.group.strategy)
         self.scheduler.counters.steps += 1
         self.scheduler.counters.computed_tokens += output.num_tokens
+        if table is None:
+            step.logits = result.logits
+        else:
+            assert result.extra is not None
+            step.picks = DevicePicks(self.runner.ops, result.logits, result.extra, newest)
+        watch.lap("forward")
+
+    def _finish(self, step: _Step, watch: Stopwatch) -> None:
+        output = step.output
+        if step.picks:
+            token_ids, logprobs = step.picks.wait()
+            watch.lap("choose")
+            for request in output.choosing:
+                row = request.sequences[0].newest_row
+                # Since the launch, the request or some of its rows may have ended.
+                if request.status is _RUNNING and not self._append(request, token_ids[row], logprobs[row]):
+                    rows = [sequence.newest_row for sequence in request.sequences]
+                    self._record(request, [Candidates((token_ids[row],), (logprobs[row],), 0.0) for row in rows])
+            watch.lap("record")
+            return
+        assert step.logits is not None
         if output.scored:
-            score_step(self.runner.ops, self.scheduler, output, logits)
-            return logits, _rows_of_choice(output)
-        if len(logits) == len(output.choosing):  # A row each.
-            return logits, list(zip(output.choosing, range(len(logits)), strict=True))
-        choosing, row = [], 0
-        for request in output.choosing:
-            choosing.append((request, row))
-            row += len(request.sequences) + len(request.draft)
-        return logits, choosing
+            score_step(self.runner.ops, self.scheduler, output, step.logits)
+            watch.lap("forward")
+        choosing = _rows_of_choice(output, len(step.logits))
+        while choosing:  # Again for each request whose guess at this token was right.
+            picks, ends = self._choose(step.logits, choosing)
+            watch.lap("choose")
+            guessed = []
+            for (request, row), start, end in zip(choosing, [0, *ends], ends, strict=False):
+                if request.status is not _RUNNING:  # Its query has failed, or another thread has ended it.
+                    continue
+                if request.strategy.is_plain:
+                    best, scores, logsumexp = picks[start]
+                    if self._append(request, best[0], scores[0] - logsumexp):
+                        continue
+                if self._record(request, picks[start:end]):
+                    guessed.append((request, row + 1))
+            choosing = guessed
+            watch.lap("record")
 
     def _choose(self, logits: Tensor, choosing: Choosing) -> tuple[list[Candidates], list[int]]:
         """Each request says what it wants of its rows, and one batched pass answers them all. Returns the answers, and
@@ -164,33 +261,39 @@ class EngineCore:
             ends.append(end := len(queries))
         return choose(self.runner.ops, logits, queries), ends
 
-    def _record(self, picks: list[Candidates], ends: list[int], choosing: Choosing) -> Choosing:
-        """Give each request its tokens. Returns those for which the step has already computed the next logits."""
-        guessed, branch, start = [], self.scheduler.branch, 0
-        for (request, row), end in zip(choosing, ends, strict=True):
-            own_picks, start = picks[start:end], end
-            if request.status is not Status.RUNNING:  # Its query has failed, or another thread has ended it.
-                continue
-            self._recording = request
-            if continuations := self._advance(request, own_picks):
-                branch(request, continuations)
-                if request.is_scored or request.snapshot.model.restart_length:
-                    self._prepare_next(request)
-                if request.draft and self.scheduler.verify_guess(request):
-                    request.num_guessed += 1
-                    guessed.append((request, row + 1))
-                request.report_step()
-            else:
-                self._retire(request)
-            self._recording = None
-        return guessed
+    def _append(self, request: RequestState, token_id: int, logprob: float) -> bool:
+        """`_record` for most rows of most steps: one that simply goes on. False, with nothing done, for any other."""
+        strategy, sequence = request.strategy, request.sequences[0]
+        if not strategy.is_plain or len(sequence.tokens) >= sequence.ahead_end or request.draft or request.is_scored:
+            return False
+        self._recording = request
+        if goes_on := strategy.append(token_id, logprob):
+            request.report_step()
+        self._recording = None
+        return goes_on
+
+    def _record(self, request: RequestState, picks: list[Candidates]) -> bool:
+        """Give the request its tokens. Returns whether the step has already computed its next logits."""
+        self._recording, is_guessed = request, False
+        if continuations := self._advance(request, picks):
+            self.scheduler.branch(request, continuations)
+            if request.is_scored or request.snapshot.model.restart_length:
+                self._prepare_next(request)
+            if request.draft and (is_guessed := self.scheduler.verify_guess(request)):
+                request.num_guessed += 1
+            if not request.num_steps and self._overlaps:  # Its samples have forked, and its prompt is scored.
+                request.runs_ahead = request.runs_ahead or can_run_ahead(request)
+            request.report_step()
+        else:
+            self._retire(request)
+        self._recording = None
+        return is_guessed
 
     def _advance(self, request: RequestState, picks: list[Candidates]) -> list[Continuation]:
         strategy, keys = request.strategy, request.final_keys
         if keys:
-            sequences = dict(
-                zip(live_rows(strategy), map(request.sequences.__getitem__, strategy.sources), strict=True)
-            )
+            sources = map(request.sequences.__getitem__, strategy.sources)
+            sequences = {row: (x, len(x.tokens)) for row, x in zip(live_rows(strategy), sources, strict=True)}
         try:
             continuations = strategy.advance(picks)
             if keys:
@@ -261,11 +364,12 @@ def _embeddings(output: SchedulerOutput[RequestState]) -> list[tuple[int, Tensor
     return runs
 
 
-def _rows_of_choice(output: SchedulerOutput[RequestState]) -> Choosing:
-    """For a step in which some rows of the logits are there only to be scored."""
+def _rows_of_choice(output: SchedulerOutput[RequestState], num_rows: int) -> Choosing:
+    if num_rows == len(output.choosing) and not output.scored:  # A row each.
+        return list(zip(output.choosing, range(num_rows), strict=True))
     first_rows: dict[RequestState, int] = {}
     end_row = 0
     for chunk in output.chunks:
         end_row += chunk.num_logits
-        first_rows.setdefault(chunk.group, end_row - 1 - len(chunk.draft))
+        first_rows.setdefault(chunk.group, end_row - 1 - len(chunk.draft))  # Those before are only scored.
     return [(request, first_rows[request]) for request in output.choosing]

@@ -3,6 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -29,6 +30,7 @@ class CoreClient:
     """
 
     shows_progress = True
+    overlaps_steps = True
 
     def __init__(self, config: PagedConfig) -> None:
         self.config = config
@@ -69,9 +71,9 @@ class CoreClient:
             return latest
         return self.snapshots.take(module, self._pool_in_use())
 
-    def renew(self, snapshot: ModelSnapshot) -> ModelSnapshot:
+    def renew(self, snapshot: ModelSnapshot, meanwhile: Callable[[], None] = lambda: None) -> ModelSnapshot:
         """The same snapshot, unless the model has changed since it was taken."""
-        if snapshot is self.pinned or snapshot.is_current():
+        if snapshot is self.pinned or snapshot.is_current(meanwhile):
             return snapshot
         with snapshot.model.modes():
             return self.snapshots.take(snapshot.model.module, self._pool_in_use())
@@ -79,7 +81,7 @@ class CoreClient:
     def refresh(self, request: RequestState) -> None:
         """For a caller who comes back to a submitted request, and may have changed the model meanwhile."""
         if not request.is_done:
-            self._arrivals.append((self.renew(request.snapshot), None))
+            self._arrivals.append((self.renew(request.snapshot, partial(self._keep_busy, request.snapshot)), None))
 
     def submit(self, requests: Iterable[RequestState], in_background: bool = False) -> None:
         """They advance while any thread waits. If their caller cannot wait, a background thread does."""
@@ -129,11 +131,21 @@ class CoreClient:
             request.on_progress = None
             request.finish(RuntimeError("this request was started before a fork, and runs in the parent process only"))
 
+    def _keep_busy(self, snapshot: ModelSnapshot) -> None:
+        """The weights' values come from a card only after the step in flight. So queue another behind them."""
+
+        def go_ahead() -> None:
+            if self.core and self.core.fingerprint == snapshot.fingerprint and not self._aborts:
+                self.core.go_ahead(self.watcher)
+
+        if self._lock.run(go_ahead, wait=False) and self._aborts:  # Their senders found the lock held.
+            self.settle()
+
     def _pool_in_use(self) -> tuple[Runner, Limits] | None:
         return (core.runner, core.scheduler.limits) if (core := self.core) else None
 
     def _new_core(self, snapshot: ModelSnapshot) -> EngineCore:
-        return EngineCore(snapshot, Scheduler(snapshot.limits, self.counters))
+        return EngineCore(snapshot, Scheduler(snapshot.limits, self.counters), self.overlaps_steps)
 
     def _drive(self, request: RequestState) -> None:
         try:

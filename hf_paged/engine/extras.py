@@ -40,14 +40,14 @@ class FinalKeys:
         self.rows: dict[int, tuple[list[int], KeysAndValues]] = {}
 
     def read_ended(
-        self, cache: PagedKVCache, sequences: dict[int, Sequence], strategy: DecodingStrategy, goes_on: bool
+        self, cache: PagedKVCache, sequences: dict[int, tuple[Sequence, int]], strategy: DecodingStrategy, goes_on: bool
     ) -> None:
-        """After a step. `sequences` has, for each row that was live in it, the sequence whose logits that row read."""
+        """After a step. `sequences` has, for each row that was live in it, the sequence whose logits that row read and
+        its length at the time."""
         for row in sequences.keys() - (live_rows(strategy) if goes_on else ()):
-            sequence = sequences[row]
+            sequence, end = sequences[row]
             start = max(sequence.past_len, sequence.num_freed * cache.layout.block_size)
-            tokens = sequence.tokens[: sequence.num_computed].tolist()
-            self.rows[row] = tokens, cache.read(sequence.blocks, start, sequence.num_computed)
+            self.rows[row] = sequence.tokens[:end].tolist(), cache.read(sequence.blocks, start, end)
 
 
 def live_rows(strategy: DecodingStrategy) -> list[int]:

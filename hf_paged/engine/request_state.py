@@ -65,6 +65,7 @@ class RequestState(SequenceGroup):
         for sequence in sequences:
             self.begin_prefill(sequence)
         self.drafter = None if limits.has_states else drafter  # A wrong guess could not be taken out of a state.
+        self.runs_callers_code = False  # Whether recording a step does, and so might change the model for the next.
         self.hidden_states: HiddenStates | None = None
         self.final_keys: FinalKeys | None = None
         self.has_embeddings = any(prompt.embeddings is not None for prompt in prompts)
@@ -117,9 +118,15 @@ class RequestState(SequenceGroup):
 
     def begin_prefill(self, sequence: Sequence, length: int = 0) -> None:
         """Some kinds of RoPE make a token's keys depend on the length of the prompt, so only like prompts may share."""
+        model, strategy = self.snapshot.model, self.strategy
         sequence.prefill_len = length or len(sequence.tokens)
-        if (scaling := self.snapshot.model.rope_scaling) and (regime := scaling.regime(sequence.prefill_len)):
+        if model.rope_scaling and (regime := model.rope_scaling.regime(sequence.prefill_len)):
             sequence.extend_namespace(b"/%d" % regime)
+        # No step follows the last token, one past the model's positions, or one that makes the sequence start over.
+        end = len(strategy.prompts[sequence.prompt_index]) + strategy.params.max_new_tokens - 1
+        if model.restart_length and len(sequence.tokens) < model.restart_length:
+            end = min(end, model.restart_length - 1)
+        sequence.ahead_end = min(end, model.max_positions or end)
 
     def move_to(self, snapshot: ModelSnapshot) -> None:
         """Go on from the tokens so far, with the model as `snapshot` found it. It fails if its adapter is gone."""

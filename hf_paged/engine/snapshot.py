@@ -1,6 +1,7 @@
 """The model as a call finds it. Weights, hooks, adapters and autocast may all change between calls."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from os import urandom
 from typing import Any
@@ -28,8 +29,8 @@ class ModelSnapshot:
     namespace: bytes  # Sequences share cached blocks only within a namespace.
     speculates: bool  # Whether requests may be guessed ahead without asking.
 
-    def is_current(self) -> bool:
-        return self.model.fingerprint() == self.fingerprint
+    def is_current(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
+        return self.model.fingerprint.matches(self.fingerprint, meanwhile)
 
 
 class Snapshots:

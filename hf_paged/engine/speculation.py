@@ -18,6 +18,10 @@ from hf_paged.scheduling.scheduler import Scheduler
 Ready = dict[int, RequestState]  # The requests that could take a draft, by the index of their chunk.
 Drafts = dict[int, list[int]]  # By the same index.
 
+# A step with guesses overlaps neither neighbour, so the device waits for the host twice. The guesses must promise this
+# many more tokens a row to make up for that.
+_MIN_GAIN_OVER_OVERLAP = 0.5
+
 
 class Speculator:
     """Drafts come after the step has been scheduled, so they get only the tokens and blocks that nobody needs."""
@@ -37,16 +41,12 @@ class Speculator:
     def add_drafts(self, scheduler: Scheduler[RequestState], output: SchedulerOutput[RequestState]) -> None:
         if output.num_tokens >= MAX_ROWS and not self._is_asked:
             return
-        # A request's rows get their tokens together, so a guess at one of several would gain nothing.
-        ready: Ready = {
-            index: request
-            for index, (request, _, _, _, _, num_logits) in enumerate(output.chunks)
-            if request.drafter and num_logits and request.num_steps and len(request.strategy.sources) == 1
-        }
+        ready = _ready(output)
         if self._is_asked:
             _attach(_looked_up(ready), scheduler, output)
             _attach(self._assisted(ready, scheduler, output.num_tokens), scheduler, output)
-        _attach(_in_spare_rows(ready, output.num_tokens), scheduler, output)
+        could_overlap = all(chunk.group.runs_ahead for chunk in output.chunks)
+        _attach(_in_spare_rows(ready, output.num_tokens, could_overlap), scheduler, output)
 
     def _assisted(self, ready: Ready, scheduler: Scheduler[RequestState], num_rows: int) -> Drafts:
         if self._pools:
@@ -77,8 +77,25 @@ def share_samples(requests: Iterable[RequestState]) -> None:
             request.drafter.samples = samples
 
 
-def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
-    """The likeliest guesses of all requests, as far as they are worth their rows."""
+def expects_drafts(output: SchedulerOutput[RequestState]) -> bool:
+    """While this step runs: whether the next is likely to get guesses, for which it must wait for this one's tokens."""
+    if output.num_tokens >= MAX_ROWS:
+        return False
+    return bool(_in_spare_rows(_ready(output), output.num_tokens, could_overlap=True, num_skipped=1))
+
+
+def _ready(output: SchedulerOutput[RequestState]) -> Ready:
+    # A request's rows get their tokens together, so a guess at one of several would gain nothing.
+    return {
+        index: request
+        for index, (request, _, _, _, _, num_logits) in enumerate(output.chunks)
+        if request.drafter and num_logits and request.num_steps and len(request.strategy.sources) == 1
+    }
+
+
+def _in_spare_rows(ready: Ready, num_rows: int, could_overlap: bool, num_skipped: int = 0) -> Drafts:
+    """The likeliest guesses of all requests, as far as they are worth their rows. Each request's first `num_skipped`
+    are left out."""
     if not ready or num_rows >= MAX_ROWS:
         return {}
     model = next(iter(ready.values())).snapshot.model
@@ -94,11 +111,15 @@ def _in_spare_rows(ready: Ready, num_rows: int) -> Drafts:
             if position := _position(request):
                 forced = [Guess(token_id, 1.0) for token_id in position.forced_tokens()[:limit]]
                 guesses = forced or guesses[: position.num_allowed([guess.token_id for guess in guesses])]
-            offers += [(chance, index, token_id) for token_id, chance in guesses]
+            offers += [(chance, index, token_id) for token_id, chance in guesses[num_skipped:]]
     # Chances fall along a draft and the sort is stable, so each request gets the start of its own.
     offers.sort(key=lambda offer: -offer[0])
+    chances = [chance for chance, _, _ in offers]
+    count = costs.num_worthwhile(num_rows, chances)
+    if could_overlap and sum(chances[:count]) < _MIN_GAIN_OVER_OVERLAP * num_rows:
+        return {}
     drafts: Drafts = {}
-    for _, index, token_id in offers[: costs.num_worthwhile(num_rows, [chance for chance, _, _ in offers])]:
+    for _, index, token_id in offers[:count]:
         drafts.setdefault(index, []).append(token_id)
     return drafts
 

@@ -2,6 +2,7 @@
 
 from array import array
 from collections import defaultdict
+from collections.abc import Callable
 from functools import cache
 from hashlib import sha256
 from typing import Any
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hf_paged.models.inspection import has_global_hooks, hook_ids
+from hf_paged.ops.transfer import Download
 from hf_paged.quantization.foreign import inner_tensors
 
 _ADAPTER_STATE = ("disable_adapters", "active_adapters", "merged_adapters", "scaling")
@@ -43,6 +45,22 @@ class Fingerprint:
         _watch_optimizers()
 
     def __call__(self) -> bytes:
+        return self._of_objects() + self._of_values(lambda: None)
+
+    def matches(self, known: bytes, meanwhile: Callable[[], None]) -> bool:
+        """`meanwhile` runs while values are on their way from a card, and only if all else is as it was."""
+        of_objects = self._of_objects()
+        return known.startswith(of_objects) and known == of_objects + self._of_values(meanwhile)
+
+    def _of_values(self, meanwhile: Callable[[], None]) -> bytes:
+        if not self._samples:
+            return b""
+        with torch.autocast("cpu", enabled=False):
+            downloads = [Download(torch.cat(parts).view(torch.uint8)) for parts in self._samples]
+        meanwhile()
+        return sha256(b"".join(download.wait().numpy().tobytes() for download in downloads)).digest()
+
+    def _of_objects(self) -> bytes:
         weights = self._weights()
         numbers = array("Q", map(Tensor.data_ptr, weights))
         numbers.extend([0 if tensor.is_inference() else tensor._version for tensor in weights])
@@ -54,9 +72,6 @@ class Fingerprint:
         digest.update(
             repr([getattr(module, name, None) for module in self._adapters for name in _ADAPTER_STATE]).encode()
         )
-        with torch.autocast("cpu", enabled=False):
-            for parts in self._samples:
-                digest.update(torch.cat(parts).view(torch.uint8).cpu().numpy().tobytes())
         return digest.digest()
 
     def _weights(self) -> list[Tensor]:

@@ -28,6 +28,9 @@ class Stopping:
             elif type(criterion) is not transformers.MaxLengthCriteria:
                 self.called.append(criterion)
         self.has_custom = any(type(criterion) not in _STATELESS for criterion in self.called)
+        self.reads_ids = any(
+            type(criterion) not in (transformers.MaxTimeCriteria, QuickStopStringCriteria) for criterion in self.called
+        )
         self.pads_finished_rows = any(hasattr(criterion, "eos_token_id") for criterion in criteria)  # Stock's test.
 
     def for_request(self, view: BatchView, rows_per_prompt: int) -> Stop | None:
@@ -41,17 +44,13 @@ class _RequestCriteria:
         self._stopping = stopping
         self._view = view
         self._rows_per_prompt = rows_per_prompt
-        self._reads_ids = any(
-            type(criterion) not in (transformers.MaxTimeCriteria, QuickStopStringCriteria)
-            for criterion in stopping.called
-        )
         self._tails: dict[StopStrings, list[tuple[int, ...]]] = {}
 
     def __call__(self, step: Step, scores: list[Tensor] | None) -> list[FinishReason | None]:
         reasons: list[FinishReason | None] = [None] * len(step.token_ids)
         if ends_rows := self._stopping.ends_rows:
             reasons = ["stop_sequence" if ends else None for ends in ends_rows(step)]
-        if self._reads_ids:
+        if self._stopping.reads_ids:
             self._ids.follow(step)
         for criterion in self._stopping.called:
             reason: FinishReason = "length" if type(criterion) is transformers.MaxTimeCriteria else "stop_sequence"

@@ -1,6 +1,7 @@
 """From what stock `generate()` prepares to the engine's records. A `Request` comes the same way."""
 
 from collections.abc import Callable
+from copy import copy
 from math import ceil, isfinite
 from numbers import Real
 from typing import Any
@@ -79,6 +80,22 @@ class RequestBuilder:
         self._batched = {} if is_looked_at else self.processing.lower(width, bannable)
         self.max_new_tokens = max(1, ceil(min(self.stopping.max_length, 2**62)) - width)
 
+    @property
+    def calls_on_tensors(self) -> bool:
+        """Whether a step hands `input_ids` to a processor or a criterion."""
+        return bool(self.processing.called) or self.stopping.reads_ids
+
+    @property
+    def suits_any_prompt(self) -> bool:
+        """Whether it holds nothing of the prompt, nor of when it was made, but the lengths."""
+        return bool(self._batched) and not self.calls_on_tensors and self.config.max_time is None
+
+    def with_lengths(self, max_new_tokens: Any, min_new_tokens: Any) -> "RequestBuilder":
+        builder = copy(self)
+        builder.max_new_tokens = max_new_tokens
+        builder._batched = self._batched | {"min_new_tokens": min_new_tokens or 0}
+        return builder
+
     def draw_seed(self) -> int | None:
         """From torch's global generator, so that `torch.manual_seed` fixes it."""
         return int(torch.randint(2**62, (), device="cpu")) if self.config.do_sample else None
@@ -114,7 +131,9 @@ class RequestBuilder:
             )
             return RequestState(self.snapshot, BeamSearch(view.prompts, params, rules), must_fit=self.details.must_fit)
         sampler = Sampler(view.prompts, params, on_step)
-        return RequestState(self.snapshot, sampler, self._drafter(sampler), self.details.must_fit)
+        request = RequestState(self.snapshot, sampler, self._drafter(sampler), self.details.must_fit)
+        request.runs_callers_code = self.stopping.has_custom
+        return request
 
     def _drafter(self, sampler: Sampler) -> Drafter | None:
         config, prompts = self.config, sampler.prompts

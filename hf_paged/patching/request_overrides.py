@@ -30,6 +30,7 @@ class CheckedTranslator(RequestTranslator):
     def __init__(self, snapshot: ModelSnapshot) -> None:
         super().__init__(snapshot)
         self._overrides = Overrides(self._model)
+        self._is_stock = not self._overrides.names
         self._model = _Vetted(self._model, self._overrides)
         self._tokenizer: Any = None
 

@@ -4,6 +4,7 @@ from copy import copy
 from operator import index
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import LogitsProcessorList, StoppingCriteriaList
 from transformers.generation.configuration_utils import GenerationMode
@@ -30,6 +31,9 @@ _MODES = (
 _GENERATE_ONLY = ("return_dict_in_generate", "output_scores", "output_logits", "output_hidden_states", "token_healing")
 _COUNTS = {"num_beams": 1, "num_return_sequences": 1, "max_new_tokens": 1, "max_length": 1, "min_new_tokens": 0,
            "min_length": 0}  # fmt: skip
+_LENGTHS = ("max_new_tokens", "min_new_tokens")
+_SCALARS = (type(None), bool, int, float, str)
+_HOST = torch.device("cpu")
 
 
 class RequestTranslator:
@@ -42,40 +46,62 @@ class RequestTranslator:
         self._defaults.return_dict_in_generate = False
         self._token_texts: dict[int, TokenTexts] = {}  # By the id of the tokenizer, which each keeps alive.
         self._stop_strings: dict[tuple[int, tuple[str, ...]], Any] = {}
+        self._builders: dict[str, RequestBuilder] = {}  # By `_settings_key`.
+        self._is_stock = True  # Whether no code but stock's takes part in preparing a request.
 
     def __call__(self, request: Request) -> RequestState:
-        model, device = self._model, self._snapshot.model.device
         prompt = Prompt(_token_ids(request.prompt))
         if not isinstance(request.adapter, str | None):
             raise ValueError(f"adapter must be the name of a loaded adapter, not {request.adapter!r}")
         if request.seed is not None and self._snapshot.model.lora.live_dropouts:
             raise ValueError("a seed cannot fix the tokens while an adapter's dropout is live; call model.eval()")
+        if request.tokenizer is not None and not callable(getattr(request.tokenizer, "decode", None)):
+            raise ValueError(f"tokenizer must be a loaded tokenizer, not {type(request.tokenizer).__name__}")
         prompt.adapter = request.adapter
-        input_ids = torch.tensor([prompt.token_ids], dtype=torch.long, device=device)
         fields = dict(request.fields)
         constraint = {name: fields.pop(name) for name in (*CONSTRAINTS, "grammar") if name in fields}
-        config = self._config(fields, input_ids)
-        vocab_size = self._snapshot.model.num_logits
-        prompt.grammar = compile_constraint(constraint, request.tokenizer, vocab_size, config)
+        builder, input_ids = self._builder(request, fields, torch.from_numpy(np.array([prompt.tokens], np.int64)))
+        if constraint:
+            vocab_size = self._snapshot.model.num_logits
+            prompt.grammar = compile_constraint(constraint, request.tokenizer, vocab_size, builder.config)
+        seed = builder.draw_seed() if request.seed is None else index(request.seed)
+        return builder.build(BatchView([prompt], input_ids), seed, pad_id=0, logprobs=request.logprobs)
+
+    def _builder(
+        self, request: Request, fields: dict[str, Any], input_ids: torch.Tensor
+    ) -> tuple[RequestBuilder, torch.Tensor]:
+        """Also returns the ids on the device where its processors expect them. Stock's preparation waits for a card
+        many times, so it runs there only if something that it makes is going to."""
+        key = _settings_key(request, fields) if self._is_stock else None
+        if key in self._builders:
+            return self._builders[key].with_lengths(*map(fields.get, _LENGTHS)), input_ids
+        device = self._snapshot.model.device
+        if self._is_stock and request.logits_processor in (None, []):
+            builder = self._new_builder(request, fields, input_ids)
+            # Unless `min_new_tokens` replaces it, `min_length` counts the prompt.
+            if key and builder.suits_any_prompt and ("min_new_tokens" in fields or not builder.config.min_length):
+                self._builders[key] = builder
+            if device == _HOST or not builder.calls_on_tensors:
+                return builder, input_ids
+        input_ids = input_ids.to(device)
+        return self._new_builder(request, fields, input_ids), input_ids
+
+    def _new_builder(self, request: Request, fields: dict[str, Any], input_ids: torch.Tensor) -> RequestBuilder:
+        config, width = self._config(fields, input_ids), input_ids.shape[1]
         own = request.logits_processor
         callers = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
         if not all(callable(processor) or isinstance(processor, ProcessRecipe) for processor in callers):
             raise ValueError("logits_processor must be a callable or a list of callables")
-        if request.tokenizer is not None and not callable(getattr(request.tokenizer, "decode", None)):
-            raise ValueError(f"tokenizer must be a loaded tokenizer, not {type(request.tokenizer).__name__}")
-        processors = model._get_logits_processor(
+        processors = self._model._get_logits_processor(
             generation_config=config,
-            input_ids_seq_length=len(prompt),
+            input_ids_seq_length=width,
             encoder_input_ids=input_ids,
             logits_processor=LogitsProcessorList(callers),
-            device=device,
+            device=input_ids.device,
         )
         details = request.details if isinstance(request, DetailedRequest) else None
-        builder = RequestBuilder(
-            self._snapshot, config, processors, self._criteria(config, request.tokenizer), len(prompt), details
-        )
-        seed = builder.draw_seed() if request.seed is None else index(request.seed)
-        return builder.build(BatchView([prompt], input_ids), seed, pad_id=0, logprobs=request.logprobs)
+        criteria = self._criteria(config, request.tokenizer)
+        return RequestBuilder(self._snapshot, config, processors, criteria, width, details)
 
     def _config(self, fields: dict[str, Any], input_ids: torch.Tensor) -> Any:
         model, config = self._model, copy(self._defaults)
@@ -117,9 +143,22 @@ class RequestTranslator:
         return criteria
 
 
+def _settings_key(request: Request, fields: dict[str, Any]) -> str | None:
+    """The same for requests that differ only in their prompts and in how many tokens they ask for. None if that is not
+    plain to see, or if stock would have something to say about those numbers."""
+    most, least = fields.get("max_new_tokens"), fields.get("min_new_tokens", 0)
+    if not (type(most) is type(least) is int and 0 <= least <= most and 0 < most < 2**31):
+        return None
+    if request.logits_processor is not None or isinstance(request, DetailedRequest):
+        return None
+    for value in fields.values():
+        if not all(type(part) in _SCALARS for part in (value if type(value) in (list, tuple) else (value,))):
+            return None
+    return repr([id(request.tokenizer), *(name if name in _LENGTHS else (name, fields[name]) for name in fields)])
+
+
 def _token_ids(prompt: Any) -> list[int]:
     try:
-        token_ids = [index(token_id) for token_id in (prompt.tolist() if hasattr(prompt, "tolist") else prompt)]
+        return list(map(index, prompt.tolist() if hasattr(prompt, "tolist") else prompt))
     except TypeError:
         raise ValueError("the prompt must be a flat list of token ids, such as tokenizer(text).input_ids") from None
-    return token_ids

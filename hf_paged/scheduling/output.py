@@ -22,7 +22,10 @@ class Limits:
 
 
 class Chunk(NamedTuple):
-    """Compute `sequence.tokens[start:end]`, then `draft`. The last `num_logits` positions need logits."""
+    """Compute `sequence.tokens[start:end]`, then `draft`. The last `num_logits` positions need logits.
+
+    In a step that is scheduled ahead, `start` may be `len(sequence.tokens)`: the token that the step before chooses.
+    """
 
     group: Any  # The scheduler's `Group`. Python 3.10 has no generic named tuples.
     sequence: Sequence
@@ -48,6 +51,7 @@ class SchedulerOutput(Generic[Group]):
     scored: list[Group] = field(default_factory=list)  # Those in the step that score given tokens.
     num_scored: int = 0  # How many positions get logits for that.
     choosing: list[Group] = field(default_factory=list)  # Those whose sequences all reach their ends, in row order.
+    unpublished: list[Sequence] = field(default_factory=list)  # Those that fill a block with a token not yet known.
     num_admitted: int = 0  # How many groups join the batch, or come back to it.
     rejected: list[Group] = field(default_factory=list)  # They have outgrown the pool, or it has shrunk.
 

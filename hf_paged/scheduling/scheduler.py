@@ -86,6 +86,39 @@ class Scheduler(Generic[Group]):
         group.status = Status.PREEMPTED
 
     def schedule(self) -> SchedulerOutput[Group]:
+        return self._schedule(is_ahead=False)
+
+    def schedule_ahead(self) -> SchedulerOutput[Group] | None:
+        """The next step, before the last one's tokens are known, as if every sequence went on. None if it must wait for
+        those tokens, or would be empty."""
+        if not self._can_go_ahead():
+            return None
+        output = self._schedule(is_ahead=True)
+        if output.chunks:
+            return output
+        self._dropped_swaps, self._state_copies = output.dropped_swaps, output.state_copies
+        return None
+
+    def publish_late(self, ahead: SchedulerOutput[Group]) -> None:
+        """Call it once the step before `ahead` is recorded. A sequence that has ended there holds no blocks."""
+        for sequence in ahead.unpublished:
+            if sequence.blocks and sequence.num_computed == len(sequence.tokens):
+                num_full = sequence.num_computed // self.limits.block_size
+                self._publish(sequence, num_full - 1, num_full)
+
+    def _can_go_ahead(self) -> bool:
+        """Not if it could preempt a group: that would free blocks whose tokens are still to be recorded."""
+        running, width = self.running, 0
+        for group in running:
+            if not group.runs_ahead:
+                return False
+            width += group.width
+        first = next(iter(self.waiting), None)
+        if not running or (first and not first.runs_ahead and width + first.width <= self.limits.max_sequences):
+            return False
+        return width <= self.pool.num_free or sum(map(self._blocks_to_append, running)) <= self.pool.num_free
+
+    def _schedule(self, is_ahead: bool) -> SchedulerOutput[Group]:
         self._held_back = []
         output: SchedulerOutput[Group] = SchedulerOutput(
             dropped_swaps=self._dropped_swaps, state_copies=self._state_copies
@@ -94,8 +127,8 @@ class Scheduler(Generic[Group]):
         self._being_scored.clear()
         preemptions = self.counters.preemptions
         # Admit nobody after a preemption: they would take the blocks we just freed.
-        if self._continue_running(output) and preemptions == self.counters.preemptions:
-            self._admit_waiting(output)
+        if self._continue_running(output, is_ahead) and preemptions == self.counters.preemptions:
+            self._admit_waiting(output, is_ahead)
         self.counters.peak_blocks_used = max(self.counters.peak_blocks_used, self.pool.num_used)
         output.num_states = self._states.num_touched
         return output
@@ -145,23 +178,34 @@ class Scheduler(Generic[Group]):
             self._states.release([sequence.state])
         sequence.free(self.pool)
 
-    def _continue_running(self, output: SchedulerOutput[Group]) -> bool:
+    def _continue_running(self, output: SchedulerOutput[Group], is_ahead: bool) -> bool:
         """Returns whether the step has room for more."""
-        running, limits, chunks = self.running, self.limits, output.chunks
+        running, limits, chunks, pool = self.running, self.limits, output.chunks, self.pool
         block_size, budget, window = limits.block_size, limits.max_batch_tokens, limits.window
         for group in list(running):
             if group not in running:
                 return False
-            # Most groups in most steps: one new token, which neither opens nor fills a block.
+            # Most groups in most steps: one sequence, with one new token for which there is room.
             if len(group.sequences) == 1 and output.num_tokens < budget and not (window or group.is_scored):
                 sequence = group.sequences[0]
                 start = sequence.num_computed
-                if len(sequence.tokens) == start + 1 and 0 < start % block_size < block_size - 1:
-                    sequence.num_computed = start + 1
-                    chunks.append(_new_chunk((group, sequence, start, start + 1, _NO_DRAFT, 1)))
+                owed, has_slot = len(sequence.tokens) - start, start < len(sequence.blocks) * block_size
+                if (owed == 1 or (not owed and start < sequence.ahead_end)) and (has_slot or pool.num_free):
+                    if not has_slot:
+                        sequence.blocks.append(pool.allocate())
+                    sequence.num_computed = end = start + 1
+                    chunks.append(_new_chunk((group, sequence, start, end, _NO_DRAFT, 1)))
                     output.choosing.append(group)
                     output.num_tokens += 1
+                    if not end % block_size:
+                        if owed:
+                            self._publish(sequence, start // block_size, end // block_size)
+                        else:
+                            output.unpublished.append(sequence)
                     continue
+            is_unknown = is_ahead and group.sequences[0].num_computed == len(group.sequences[0].tokens)
+            if is_unknown and any(sequence.num_computed >= sequence.ahead_end for sequence in group.sequences):
+                continue
             if not self._has_room(group, output):
                 return False
             if window:
@@ -175,11 +219,13 @@ class Scheduler(Generic[Group]):
                 self._extend_blocks(group, output)
             elif num_new_blocks:
                 self._append_blocks(group, output)
-            if not self._schedule_tokens(group, output):
+            if is_unknown:
+                self._schedule_unknown(group, output)
+            elif not self._schedule_tokens(group, output):
                 return False
         return True
 
-    def _admit_waiting(self, output: SchedulerOutput[Group]) -> None:
+    def _admit_waiting(self, output: SchedulerOutput[Group], is_ahead: bool) -> None:
         if not self.waiting:
             return
         width = sum(group.width for group in self.running)
@@ -188,7 +234,7 @@ class Scheduler(Generic[Group]):
             width += group.width
             if self.running and (width > self.limits.max_sequences or not self._has_room(group, output)):
                 return
-            if self._gains_by_waiting(group):
+            if (is_ahead and not group.runs_ahead) or self._gains_by_waiting(group):
                 return
             if not self._place(group, output):
                 if not self.running:
@@ -282,6 +328,17 @@ class Scheduler(Generic[Group]):
                 budget -= end - sequence.num_computed
                 self._schedule_chunk(group, sequence, end, 0, output)
         return is_held_back
+
+    def _schedule_unknown(self, group: Group, output: SchedulerOutput[Group]) -> None:
+        """Schedule for each sequence the token that the step before is choosing."""
+        for sequence in group.sequences:
+            start = sequence.num_computed
+            output.chunks.append(_new_chunk((group, sequence, start, start + 1, _NO_DRAFT, 1)))
+            sequence.num_computed = start + 1
+            if not sequence.num_computed % self.limits.block_size:
+                output.unpublished.append(sequence)
+        output.num_tokens += len(group.sequences)
+        output.choosing.append(group)
 
     def _would_stall_others(self, group: Group) -> bool:
         """Whether it is on its prompt, and another group is not."""

@@ -18,8 +18,8 @@ class Sequence:
     """
 
     __slots__ = (
-        "_keys", "adapter", "blocks", "first_scored", "namespace", "newest_row", "num_computed", "num_freed", "past",
-        "past_len", "prefill_len", "prompt_index", "state", "tokens",
+        "_keys", "adapter", "ahead_end", "blocks", "first_scored", "namespace", "newest_row", "num_computed",
+        "num_freed", "past", "past_len", "prefill_len", "prompt_index", "state", "tokens",
     )  # fmt: skip
 
     def __init__(self, tokens: "array[int]", namespace: bytes, prompt_index: int = 0) -> None:
@@ -30,6 +30,7 @@ class Sequence:
         self.blocks = array("i")
         self.num_computed = 0
         self.newest_row = -1  # While only the device knows its next token: the place of that among a step's tokens.
+        self.ahead_end = 0  # From this position on, a token is computed only once the host has seen it.
         self.first_scored = UNSCORED  # From this position on, every token needs logits, and so no cache can serve it.
         self.num_freed = 0  # How many leading blocks a window has left behind. Their ids stay in the table, unheld.
         self.prefill_len = len(tokens)  # How many tokens stock would compute in its first forward.
@@ -57,7 +58,7 @@ class Sequence:
         beams pay for the blocks in which they differ, and not for their whole length."""
         child = Sequence(self.tokens, self.namespace, self.prompt_index)
         child.blocks, child.num_computed, child._keys = self.blocks[:], self.num_computed, self._keys[:]
-        child.num_freed, child.prefill_len = self.num_freed, self.prefill_len
+        child.num_freed, child.prefill_len, child.ahead_end = self.num_freed, self.prefill_len, self.ahead_end
         child.past, child.past_len, child.adapter = self.past, self.past_len, self.adapter
         first = common = self.num_freed
         if dropped and dropped.num_freed == first:
@@ -114,6 +115,7 @@ class SequenceGroup:
         self.is_scored = False  # Whether any sequence may have a `first_scored`.
         self.chooses_tokens = True  # If not, the sequences' last tokens need no logits unless they are scored.
         self.is_extended = False  # Whether it has just been given runs of tokens, which have no blocks yet.
+        self.runs_ahead = False  # Whether it may be in a step that is scheduled before the last one's tokens are known.
         self.swapped: Swapped | None = None
 
     def recall_scores(self, pool: BlockPool) -> bytes | None:

@@ -1,6 +1,7 @@
 """The stand-in keeps a card's rules, and counts what a step asks of the card."""
 
 import gc
+from itertools import pairwise
 
 import pytest
 import torch
@@ -53,32 +54,39 @@ def test_no_garbage_is_collected_during_a_capture(card):
     assert gc.isenabled()
 
 
-# The most syncs, uploads and further calls beside the replay.
-DECODE_COSTS = {
-    "greedy": ({}, (1, 1, 15)),
-    "lora": ({}, (1, 1, 15)),
-    "sampled": ({"do_sample": True}, (1, 2, 40)),
-    "top-p": ({"do_sample": True, "top_k": 0, "top_p": 0.9}, (1, 2, 50)),
-    "penalty": ({"repetition_penalty": 1.2}, (1, 2, 15)),
+DECODE_KINDS = {
+    "greedy": {},
+    "lora": {},
+    "sampled": {"do_sample": True},
+    "top-p": {"do_sample": True, "top_k": 0, "top_p": 0.9},
+    "penalties": {"repetition_penalty": 1.2, "min_new_tokens": 9},
 }
 
 
+def counts_by_step(card, engine, requests):
+    """What each call of the engine's `step` asks of the card. It launches the step after the one that it records."""
+    steps = []
+    engine.client.on_step = lambda _: steps.append(card.counts.copy())
+    engine.generate(requests)
+    return [later - earlier for earlier, later in pairwise(steps)]
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-@pytest.mark.parametrize("kind", DECODE_COSTS)
+@pytest.mark.parametrize("kind", DECODE_KINDS)
 def test_what_a_decode_step_asks_of_the_card(card, kind):
-    settings, most = DECODE_COSTS[kind]
     engine = on_card(lora.adapted() if kind == "lora" else stock_model(), speculation="off", block_size=16).engine
+    fields = DECODE_KINDS[kind] | {"max_new_tokens": 9, "eos_token_id": [], "seed": 0}
+    step = counts_by_step(card, engine, [Request(prompt, **fields) for prompt in random_prompts(2, 3)])[-2]
+    assert (step["syncs"], step["uploads"], step["replays"]) == (1, 1, 1), step
+    assert step["calls"] + step["launches"] <= 15, step
 
-    def counts(num_tokens):
-        card.counts.clear()
-        fields = settings | {"max_new_tokens": num_tokens, "eos_token_id": [], "seed": 0}
-        engine.generate([Request(prompt, **fields) for prompt in random_prompts(2, 3)])
-        return card.counts.copy()
 
-    counts(2)  # Captures the graph.
-    step = counts(3) - counts(2)
-    assert (step["replays"], step["launches"]) == (1, 0)
-    assert all(step[name] <= limit for name, limit in zip(("syncs", "uploads", "calls"), most, strict=True)), step
+def test_preparing_a_request_asks_nothing_of_the_card(card):
+    engine = on_card(stock_model(), frozen_weights=True).engine
+    engine.snapshot()
+    card.counts.clear()
+    engine.prepare([Request([5, 6], max_new_tokens=9, max_time=9, **fields) for fields in DECODE_KINDS.values()])
+    assert not +card.counts
 
 
 @pytest.mark.parametrize(

@@ -57,6 +57,9 @@ def _torch_cuda(card):
         def wait_stream(self, other):
             pass
 
+        def record_event(self):
+            return SimpleNamespace(synchronize=partial(card.wait, "an event"))
+
     class CUDAGraph:
         def __init__(self):
             self.work = []
