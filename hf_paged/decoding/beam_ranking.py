@@ -9,6 +9,7 @@ from torch import Tensor
 
 from hf_paged.decoding.largest import largest_with_places
 from hf_paged.decoding.slices import row_slices
+from hf_paged.ops.transfer import upload
 
 # Up to this many scores, one selection among them all is the quickest.
 _MAX_DIRECT_SCORES = 1 << 13
@@ -36,14 +37,22 @@ def rank(
     replacement."""
     # A filler beam's total is so low that float32 could not tell its tokens apart.
     beam_totals = np.array(totals, dtype=np.float32 if scores.is_mps else np.float64)
-    offsets = torch.from_numpy(beam_totals).to(scores.device)
+    offsets = upload(torch.from_numpy(beam_totals), scores.device)
     best = _best(scores, offsets, count) if generator is None else _best_with_noise(scores, offsets, count, generator)
-    keys, places, logprobs = (column.cpu().numpy() for column in (*best, scores.take(best[1])))
+    keys, places, logprobs = _on_host(*best, scores.take(best[1]))
     logprobs[keys == -inf] = -inf  # Its place may be one that `_best` has masked.
     rows, token_ids = np.divmod(places, scores.shape[1])
     sums = beam_totals[rows] + logprobs
     order = np.lexsort((places, -keys) if generator is None or keeps_draw_order else (places, -keys, -sums))
     return Ranking(*(column[order].tolist() for column in (sums, rows + first_row, token_ids, logprobs)))
+
+
+def _on_host(keys: Tensor, places: Tensor, logprobs: Tensor) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """They leave a card in one transfer, as float64, which holds each of them exactly."""
+    if keys.is_cuda:
+        together = torch.stack((keys.double(), places.double(), logprobs.double())).cpu()
+        keys, places, logprobs = together[0], together[1].long(), together[2]
+    return keys.cpu().numpy(), places.cpu().numpy(), logprobs.cpu().numpy()
 
 
 def _best_with_noise(scores: Tensor, offsets: Tensor, count: int, generator: torch.Generator) -> tuple[Tensor, Tensor]:

@@ -18,6 +18,7 @@ from hf_paged.decoding.sampling_params import FinishReason, SamplingParams
 from hf_paged.decoding.slices import row_slices
 from hf_paged.decoding.step import Step
 from hf_paged.decoding.strategy import Continuation, DecodingStrategy, OutputRow, Prompt
+from hf_paged.ops.transfer import upload
 
 # Stock adds this to the score of a beam that only fills a place. It is finite, so it still beats a banned token.
 _FILLER = -1e9
@@ -78,7 +79,7 @@ class BeamSearch(DecodingStrategy):
             # A ban comes after the softmax here, so banned tokens stay in the logits and are skipped among the picks.
             return [TokenQuery(rules.num_candidates + len(banned), normalized=self._is_raw)] * num_rows
         if banned:
-            scores.index_fill_(1, torch.tensor(banned, device=scores.device), -inf)
+            scores.index_fill_(1, upload(torch.tensor(banned, device="cpu"), scores.device), -inf)
         self._ranked = [self._rank(index, scores) for index in range(len(self.prompts))]
         return [TokenQuery(num_candidates=0)] * num_rows
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hf_paged.decoding.device_choice import as_candidates, can_pick, pick, pick_table
+from hf_paged.decoding.device_choice import choose_on_card
 from hf_paged.decoding.grammar.masks import apply_masks
 from hf_paged.decoding.largest import kth_largest, largest
 from hf_paged.decoding.repetition import penalize
@@ -18,6 +18,7 @@ from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.slices import row_slices, rows_per_slice
 from hf_paged.decoding.token_query import Candidates as Candidates
 from hf_paged.decoding.token_query import TokenQuery as TokenQuery
+from hf_paged.ops.cuda import CudaOps
 from hf_paged.ops.interface import Ops, TopK
 from hf_paged.ops.transfer import upload
 
@@ -43,11 +44,10 @@ def uniforms(seed: int, streams: list[int], position: int) -> list[float]:
 
 def choose(ops: Ops, logits: Tensor, queries: list[TokenQuery]) -> list[Candidates]:
     """Answer one query for each row of float32 `logits`, which it overwrites. The answers leave the device together."""
-    vocab_size = logits.shape[1]
-    if queries and can_pick(ops, queries):
-        table = torch.frombuffer(pick_table(queries, vocab_size), dtype=torch.int32)
-        return as_candidates(pick(ops, logits, upload(table, logits.device)).cpu())
+    if isinstance(ops, CudaOps) and any(query.num_candidates for query in queries):
+        return choose_on_card(ops, logits, queries)
     _penalize_and_ban(logits, queries)
+    vocab_size = logits.shape[1]
     max_narrow = _MAX_NARROW_TOP_K
     if logits.is_cpu and len(queries) >= _MANY_ROWS:
         max_narrow = min(max_narrow, vocab_size // _MIN_TOKENS_PER_CANDIDATE)

@@ -5,14 +5,38 @@ from collections.abc import Sequence
 from itertools import repeat
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from hf_paged.decoding.token_query import Candidates, TokenQuery
 from hf_paged.ops.cuda import CudaOps
 from hf_paged.ops.cuda.pick_table import BEST, BEST_WITH_LOGPROB, DRAW, EDITS, NO_EDITS, SETTINGS
 from hf_paged.ops.interface import Ops
+from hf_paged.ops.transfer import upload
 
 _GREEDY = [SETTINGS.pack(mode, 0, 0.0, 1.0, 1.0, 0.0) for mode in (BEST, BEST_WITH_LOGPROB)]
+
+
+def choose_on_card(ops: CudaOps, logits: Tensor, queries: Sequence[TokenQuery]) -> list[Candidates]:
+    """`choose`, with one upload and one wait. Only the rows that want several candidates need more than the kernel."""
+    vocab_size = logits.shape[1]
+    table = torch.frombuffer(pick_table(queries, vocab_size), dtype=torch.int32)
+    picks = pick(ops, logits, upload(table, logits.device))
+    listed = [row for row, query in enumerate(queries) if query.num_candidates > 1 and query.sampling is None]
+    if not listed:
+        return as_candidates(picks.cpu())
+    first, count = listed[0], min(max(queries[row].num_candidates for row in listed), vocab_size)
+    scores, token_ids = logits[first : listed[-1] + 1].topk(count)
+    together = torch.cat((picks.flatten(), scores.view(torch.int32).flatten(), token_ids.int().flatten())).cpu()
+    answers = as_candidates(together[: picks.numel()].view(-1, 2))
+    score_bits, ids = together[picks.numel() :].view(2, -1, count)
+    all_ids, all_scores = ids.tolist(), score_bits.view(torch.float32).tolist()
+    for row in listed:
+        best = all_scores[row - first]
+        # The kernel has found the best token's log-probability.
+        logsumexp = best[0] - answers[row].scores[0] if queries[row].normalized else 0.0
+        answers[row] = Candidates(all_ids[row - first], best, logsumexp)
+    return answers
 
 
 def can_pick(ops: Ops, queries: Sequence[TokenQuery]) -> bool:

@@ -7,6 +7,7 @@ from math import inf, isnan, nan
 import pytest
 import torch
 
+from hf_paged.decoding.beam_ranking import rank
 from hf_paged.decoding.choice import TokenQuery, choose
 from hf_paged.decoding.device_choice import as_candidates, can_pick, pick, pick_table
 from hf_paged.decoding.sampling_params import SamplingParams
@@ -190,3 +191,25 @@ def test_choose_takes_one_launch_and_one_wait(card):
     assert_same(picks, on_cpu(logits, queries))
     assert not can_pick(ops, [TokenQuery(num_candidates=2)])
     assert not can_pick(ReferenceOps(), queries)
+
+
+def test_rows_that_want_several_candidates_share_a_step_with_drawn_ones(picker):
+    logits, (first, second) = normal(6, picker.vocab_sizes[-1]), drawing([{"top_k": 9}, {"top_k": 5, "top_p": 0.9}])
+    several = TokenQuery(4, normalized=True, banned=(int(logits[1].argmax()),))
+    queries = [first, several, second, several, TokenQuery(normalized=True), TokenQuery(num_candidates=0)]
+    picks, expected = choose(picker.ops, logits.to(picker.device, copy=True), queries), on_cpu(logits, queries)
+    for query, got, want in zip(queries[:-1], picks, expected, strict=False):
+        assert list(got.token_ids) == list(want.token_ids[: query.num_candidates])
+        logprobs = [score - want.logsumexp for score in want.scores[: query.num_candidates]]
+        assert [score - got.logsumexp for score in got.scores] == pytest.approx(logprobs, abs=2e-5)
+
+
+@pytest.mark.cuda_emulated
+def test_beams_take_one_wait(card):
+    scores, totals = normal(3, 9000), [0.0, -1.0, -1e9]
+    on_card = scores.cuda()
+    card.counts.clear()
+    assert rank(on_card, totals, 0, 6) == rank(scores, totals, 0, 6)
+    assert card.counts["syncs"] == 1
+    choose(CudaOps(), on_card, [TokenQuery(6, normalized=True)] * 3)
+    assert card.counts["syncs"] == 2
