@@ -12,6 +12,7 @@ from hf_paged.decoding.choice import Candidates, TokenQuery, random_bits, unifor
 from hf_paged.decoding.grammar.masks import allows, apply_masks
 from hf_paged.decoding.grammar.matching import Positions, dead_end
 from hf_paged.decoding.sampling_params import SamplingParams
+from hf_paged.decoding.seen_tokens import SeenTokens
 from hf_paged.decoding.slices import row_slices
 from hf_paged.decoding.step import Step
 from hf_paged.decoding.strategy import Continuation, DecodingStrategy, OutputRow, Prompt
@@ -30,8 +31,8 @@ class Sampler(DecodingStrategy):
         ]
         sampling = None if params.seed is None else params
         self._queries = [TokenQuery(1, params.logprobs, sampling) for _ in self.sources]
-        # A row's query lists each penalized token once. These are the ones it lists: its prompt's, and its own.
-        self._listed: list[tuple[set[int], set[int]]] = []
+        self._is_penalized = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
+        self._seen: list[SeenTokens] = []  # Made at the first step, so that a request which waits holds none.
         self._is_processed = bool(params.process or params.top_n or params.keep_scores or params.keep_logits)
         self.reads_logits = self._is_processed or self.positions is not None
         # Most requests are one row that no processor or criterion follows. A large batch's step is mostly these.
@@ -48,9 +49,8 @@ class Sampler(DecodingStrategy):
 
     def query_early(self, is_ahead: bool) -> list[TokenQuery]:
         params, step = self.params, self.num_steps + is_ahead
-        if params.repetition_penalty != 1:
-            if not self._listed:
-                self._list_prompts()
+        if self._is_penalized:
+            self._seen = self._seen or self._list_prompts()
             for query in self._queries:
                 query.newest_row = -1
         if len(self._queries) == 1:
@@ -77,18 +77,11 @@ class Sampler(DecodingStrategy):
         mask = self.positions.masks()[row] if self.positions and not num_ahead else None
         return replace(self._queries[row], normalized=True, uniform=uniform, banned=params.banned_at(step), mask=mask)
 
-    def _list_prompts(self) -> None:
+    def _list_prompts(self) -> list[SeenTokens]:
         in_prompts = [set(prompt.token_ids) for prompt in self.prompts]
         listings = [array("q", sorted(token_ids)) for token_ids in in_prompts]
-        for query, source in zip(self._queries, self.sources, strict=True):
-            query.repetition_penalty, query.penalized = self.params.repetition_penalty, listings[source][:]
-        self._listed = [(in_prompts[source], set()) for source in self.sources]
-
-    def _list(self, row: int, token_id: int) -> None:
-        (in_prompt, own), penalized = self._listed[row], self._queries[row].penalized
-        if token_id not in own and token_id not in in_prompt and penalized is not None:
-            own.add(token_id)
-            penalized.append(token_id)
+        rows = zip(self._queries, self.sources, strict=True)
+        return [SeenTokens(query, self.params, in_prompts[source], listings[source]) for query, source in rows]
 
     def _process(self, live_logits: Tensor) -> None:
         """Processors see every row, as in stock. Finished rows have no logits, so theirs are zeros."""
@@ -124,8 +117,8 @@ class Sampler(DecodingStrategy):
         output.logprobs.append(logprob)
         output.tokens.append(token_id)
         self.num_steps += 1
-        if self._listed:
-            self._list(0, token_id)
+        if self._seen:
+            self._seen[0].add(token_id)
         if self.on_step:
             self.on_step([token_id])
         return True
@@ -155,8 +148,8 @@ class Sampler(DecodingStrategy):
             newest[row] = token_id
             self.outputs[row].logprobs.append(logprob)
             self.outputs[row].tokens.append(token_id)
-            if self._listed:
-                self._list(row, token_id)
+            if self._seen:
+                self._seen[row].add(token_id)
         self.num_steps += 1
 
         step = Step(newest)

@@ -18,6 +18,8 @@ class SamplingParams:
 
     # These are applied to all rows of a step at once, in this order, after `process`.
     repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
     min_new_tokens: int = 0
     banned_until_min: tuple[int, ...] = ()
     temperature: float = 1.0

@@ -35,7 +35,7 @@ def early_table(output: SchedulerOutput[RequestState], vocab_size: int) -> "arra
         first = request.sequences[0]
         is_ahead = first.num_computed > len(first.tokens)
         own = request.strategy.query_early(is_ahead)
-        if is_ahead and own[0].penalized is not None:
+        if is_ahead and (own[0].penalized is not None or own[0].counted is not None):
             for query, sequence in zip(own, request.sequences, strict=True):
                 query.newest_row = sequence.newest_row
         queries += own

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from hf_paged.decoding.choice import keep_top_k
+from hf_paged.decoding.penalties import CountPenalty
 from hf_paged.decoding.repetition import NGramBan, RepetitionPenalty
 from hf_paged.decoding.slices import row_slices, rows_per_slice
 from hf_paged.decoding.step import Process, ProcessRecipe, Step
@@ -89,9 +90,13 @@ class Processing:
             for kind, name in reversed(_WARPERS):
                 if called and type(called[-1]) is kind and not self.prepared.is_callers(called[-1]):
                     fields[name] = getattr(called.pop(), name)
-        if any(type(processor) not in batched or self.prepared.is_callers(processor) for processor in called):
+        counting = called[-1] if called and type(called[-1]) is CountPenalty and config.num_beams == 1 else None
+        others = called[:-1] if counting else called
+        if any(type(processor) not in batched or self.prepared.is_callers(processor) for processor in others):
             return fields
         called.clear()
+        if counting:
+            fields |= {"frequency_penalty": counting.frequency, "presence_penalty": counting.presence}
         min_new_tokens = max((config.min_length or 0) - width, config.min_new_tokens or 0)
         penalty = config.repetition_penalty or 1.0
         return fields | {

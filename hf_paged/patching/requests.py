@@ -76,7 +76,7 @@ class RequestTranslator:
         if key in self._builders:
             return self._builders[key].with_lengths(*map(fields.get, _LENGTHS)), input_ids
         device = self._snapshot.model.device
-        if self._is_stock and request.logits_processor in (None, []):
+        if self._is_stock and not any(map(callable, _callers(request))):
             builder = self._new_builder(request, fields, input_ids)
             # Unless `min_new_tokens` replaces it, `min_length` counts the prompt.
             if key and builder.suits_any_prompt and ("min_new_tokens" in fields or not builder.config.min_length):
@@ -88,15 +88,11 @@ class RequestTranslator:
 
     def _new_builder(self, request: Request, fields: dict[str, Any], input_ids: torch.Tensor) -> RequestBuilder:
         config, width = self._config(fields, input_ids), input_ids.shape[1]
-        own = request.logits_processor
-        callers = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
-        if not all(callable(processor) or isinstance(processor, ProcessRecipe) for processor in callers):
-            raise ValueError("logits_processor must be a callable or a list of callables")
         processors = self._model._get_logits_processor(
             generation_config=config,
             input_ids_seq_length=width,
             encoder_input_ids=input_ids,
-            logits_processor=LogitsProcessorList(callers),
+            logits_processor=LogitsProcessorList(_callers(request)),
             device=input_ids.device,
         )
         details = request.details if isinstance(request, DetailedRequest) else None
@@ -143,13 +139,21 @@ class RequestTranslator:
         return criteria
 
 
+def _callers(request: Request) -> list[Any]:
+    own = request.logits_processor
+    callers = list(own) if isinstance(own, list | tuple) else [] if own is None else [own]
+    if not all(callable(processor) or isinstance(processor, ProcessRecipe) for processor in callers):
+        raise ValueError("logits_processor must be a callable or a list of callables")
+    return callers
+
+
 def _settings_key(request: Request, fields: dict[str, Any]) -> str | None:
     """The same for requests that differ only in their prompts and in how many tokens they ask for. None if that is not
     plain to see, or if stock would have something to say about those numbers."""
     most, least = fields.get("max_new_tokens"), fields.get("min_new_tokens", 0)
     if not (type(most) is type(least) is int and 0 <= least <= most and 0 < most < 2**31):
         return None
-    if request.logits_processor is not None or isinstance(request, DetailedRequest):
+    if _callers(request) or isinstance(request, DetailedRequest):
         return None
     for value in fields.values():
         if not all(type(part) in _SCALARS for part in (value if type(value) in (list, tuple) else (value,))):

@@ -6,7 +6,7 @@ from time import time
 from typing import Any
 
 from hf_paged.chat import Chat, ChatError, ChatTemplate
-from hf_paged.chat.penalties import CountPenalty, LogitBias
+from hf_paged.decoding.penalties import CountPenalty, LogitBias
 from hf_paged.decoding.stop_scanner import StopScanner
 from hf_paged.engine.outputs import TokenReader, read_result
 from hf_paged.engine.request import DetailedRequest, DetailedToken, Details, Output

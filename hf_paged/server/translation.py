@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import WatermarkLogitsProcessor
 
-from hf_paged.chat.penalties import CountPenalty, LogitBias, SharePenalty
 from hf_paged.decoding.grammar.matching import Grammar
+from hf_paged.decoding.penalties import CountPenalty, LogitBias, SharePenalty
 from hf_paged.decoding.repetition import RepetitionPenalty
 from hf_paged.engine.request import DetailedRequest, Details
 from hf_paged.lazy import lazy_property

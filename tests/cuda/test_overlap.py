@@ -5,6 +5,7 @@ import torch
 
 import hf_paged
 from hf_paged import PagedConfig, Request
+from hf_paged.decoding.penalties import CountPenalty
 from tests.cuda.test_engine import any_card, on_card  # noqa: F401
 from tests.engine.test_overlap import ENDS_SOON, LONG, PROMPTS, note_steps
 from tests.tiny import assert_matches_stock, stock_model, stock_rows, token_ids
@@ -15,7 +16,7 @@ pytestmark = [pytest.mark.usefixtures("any_card"), pytest.mark.filterwarnings("e
 def test_requests_join_and_leave_steps_that_run_ahead(monkeypatch):
     stock, ahead = stock_model(), note_steps(monkeypatch)
     kinds = [
-        {"repetition_penalty": 3.0, "min_new_tokens": 5},
+        {"repetition_penalty": 1.2, "min_new_tokens": 8, "logits_processor": CountPenalty(1.0, -2.0)},
         {"do_sample": True, "top_k": 0, "top_p": 0.9, "seed": 1},
         {"do_sample": True, "seed": 2, "num_return_sequences": 2},
     ]

@@ -9,6 +9,7 @@ import transformers
 
 from hf_paged import Request
 from hf_paged.cli.placement import choose_device_map
+from hf_paged.decoding.penalties import CountPenalty
 from hf_paged.ops.out_of_memory import is_out_of_memory
 from hf_paged.runner.graphs import CudaRecorder, DecodeGraphs
 from tests.cuda.test_engine import on_card
@@ -59,7 +60,7 @@ DECODE_KINDS = {
     "lora": {},
     "sampled": {"do_sample": True},
     "top-p": {"do_sample": True, "top_k": 0, "top_p": 0.9},
-    "penalties": {"repetition_penalty": 1.2, "min_new_tokens": 9},
+    "penalties": {"repetition_penalty": 1.2, "min_new_tokens": 9, "logits_processor": CountPenalty(0.1, 0.2)},
 }
 
 

@@ -11,8 +11,8 @@ from torch.utils._pytree import tree_leaves
 
 import hf_paged
 from benchmarks.costs import byte_level_tokenizer, peak_bytes, tiny_model
-from hf_paged.chat.penalties import CountPenalty, SharePenalty
 from hf_paged.decoding.choice import TokenQuery, choose
+from hf_paged.decoding.penalties import CountPenalty, SharePenalty
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.step import Step

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from hf_paged.chat.penalties import CountPenalty, SharePenalty
 from hf_paged.decoding.beam_ranking import rank
 from hf_paged.decoding.choice import random_bits, uniforms
+from hf_paged.decoding.penalties import CountPenalty, SharePenalty
 from hf_paged.decoding.prompt_lookup import PromptLookup
 from hf_paged.decoding.repetition import NGramBan, RepetitionPenalty
 from hf_paged.decoding.step import Step

@@ -9,6 +9,7 @@ import torch
 
 import hf_paged
 from hf_paged import PagedConfig, Request
+from hf_paged.decoding.penalties import CountPenalty
 from hf_paged.engine.core import EngineCore
 from hf_paged.runner.runner import Runner
 from tests.engine.host_picks import pick_on_host
@@ -93,6 +94,19 @@ def test_random_work_gives_what_it_gives_a_step_at_a_time(ahead, seed):
             Request(request.prompt + results[index].outputs[0].token_ids, logprobs=True, max_new_tokens=3)
             for index, request in enumerate(requests)
         ]
+
+
+def test_openais_penalties_count_the_token_in_flight(ahead):
+    def penalize(input_ids, scores):
+        counts = input_ids[0, 9:].bincount(minlength=VOCAB)
+        return scores - 0.7 * counts + 3 * counts.sign()
+
+    stock, paged = model_pair(speculation="off")
+    settings = LONG | {"repetition_penalty": 1.1}
+    request = Request(PROMPTS[0], logits_processor=CountPenalty(0.7, -3), **settings)
+    expected = stock_rows(stock, PROMPTS[0], logits_processor=[penalize], **settings)
+    assert token_ids(paged.engine.generate([request])) == expected != stock_rows(stock, PROMPTS[0], **settings)
+    assert all(ahead[1:])
 
 
 def test_no_step_follows_the_last_token_and_every_full_block_is_found_again(ahead):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.decoding.step import Process, ProcessRecipe, Step
+from hf_paged.ops.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class SharePenalty(ProcessRecipe):
 
 @dataclass(frozen=True)
 class CountPenalty(ProcessRecipe):
-    """OpenAI's penalties, which look at the new tokens only."""
+    """OpenAI's penalties, which look at the new tokens only. Where it comes last, the batched choice applies it."""
 
     frequency: float
     presence: float
@@ -60,14 +61,14 @@ class _Counts(Process):
         if self._counts is None:
             # A tensor made in inference mode could not be written by a later step outside it.
             with torch.inference_mode(False):
-                counts = torch.tensor(self._prompt, dtype=torch.long).bincount(minlength=scores.shape[1])
-                self._counts = counts.to(scores).repeat(len(scores), 1)
+                counts = torch.tensor(self._prompt, dtype=torch.long, device="cpu").bincount(minlength=scores.shape[1])
+                self._counts = upload(counts.to(scores.dtype), scores.device).repeat(len(scores), 1)
         self._subtract(scores, self._counts, self._length)
 
     def follow(self, step: Step) -> None:
         assert self._counts is not None
         if step.parents is not None:
             self._counts.copy_(self._counts[step.parents])
-        newest = torch.tensor(step.token_ids, device=self._counts.device)[:, None]
+        newest = upload(torch.tensor(step.token_ids, device="cpu"), self._counts.device)[:, None]
         self._counts.scatter_add_(1, newest, self._counts.new_ones(newest.shape))
         self._length += 1
