@@ -41,7 +41,7 @@ def generation_error(family: str, device: torch.device, with_graphs: bool) -> fl
             Request(prompt, max_new_tokens=_NEW_TOKENS, logprobs=True, **settings)
             for prompt, (_, settings) in zip(prompts, _REQUESTS, strict=True)
         )
-        if with_graphs and not (runner.graphs and runner.graphs._replays):
+        if with_graphs and not (runner.graphs and runner.graphs.replays):
             raise RuntimeError("no CUDA graph was recorded")
     finally:
         unpatch(model)

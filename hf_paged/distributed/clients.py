@@ -271,7 +271,7 @@ class Follower(_Rank):
             self._mirror.deliver(report)
         if step is None:
             return self.tp_group.wait_for_all()
-        if message.runner_id != runner.id or (step.num_padding is not None and not runner.can_replay(model)):
+        if message.runner_id != runner.id or (step.num_wanted is not None and model.graph_key is None):
             raise ValueError(
                 "this rank and rank 0 differ in dtype, autocast or hooks; make the same changes on every rank, and "
                 "none while requests are running"

@@ -16,6 +16,7 @@ from hf_paged.ops.operands import MLP, Linear
 
 # All of these compute the same thing. Any other has been registered by another library.
 _STOCK_IMPLEMENTATIONS = (None, "eager", "auto", "batched_mm", "grouped_mm")
+_USUAL_TOP_K = 8
 
 
 class GroupedExperts(StandIn):
@@ -37,6 +38,16 @@ class GroupedExperts(StandIn):
 
     def _mlp(self, rows: Tensor, multiply: Multiply) -> Tensor:
         return multiply(self._between(multiply(rows, self._up)), self._down)
+
+
+def most_grouped_tokens(module: Any, ops: Ops) -> int:
+    """With more tokens in a step, these experts run faster if the host waits to learn the groups."""
+    try:
+        linears = _linears(module)
+    except LookupError:
+        return 0
+    top_k = getattr(vars(module)["config"], "num_experts_per_tok", None) or _USUAL_TOP_K
+    return min(4 * len(linear.weight) for linear in linears) // top_k
 
 
 def as_expert_mlps(module: Any) -> MLP:

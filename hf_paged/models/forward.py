@@ -61,29 +61,43 @@ class PackedForward:
         self._is_spread = {layer.device for layer in spec.layers + spec.states} != {caller.device}
 
     def __call__(self, cache: KVBlocks, states: list[Tensor], inputs: ModelInput) -> ModelOutput:
-        rows = None
-        if inputs.num_logits < inputs.num_tokens:  # Not every model takes an empty list of rows.
-            rows = inputs.logit_rows if inputs.num_logits else inputs.logit_rows.new_zeros(1)
-        step = Step(
-            **vars(self._redirects), ops=self._ops, cache=cache, states=states, inputs=inputs, spec=self._spec,
-            wanted_rows=rows if self.is_unobserved else None, adapters=inputs.adapter_batch(),
-        )  # fmt: skip
+        step = self._step(cache, states, inputs)
         if self._trunk and not inputs.embeddings:
-            logits, output = self._trunk(step), None
+            logits, output = self._trunk.logits(step, self._trunk(step)), None
         else:
-            logits, output = self._run_own_code(step, rows)
+            logits, output = self._run_own_code(step)
         # A hook may have kept the tensor that it saw.
-        logits = logits[0, : inputs.num_logits].to(torch.float32, copy=not self._owns_logits).contiguous()
+        logits = logits[: inputs.num_logits].to(torch.float32, copy=not self._owns_logits).contiguous()
         return ModelOutput(logits, output.hidden_states if output and inputs.wants_hidden_states else ())
 
-    def _run_own_code(self, step: Step, rows: Tensor | None) -> tuple[Tensor, Any]:
+    def begin(self, cache: KVBlocks, inputs: ModelInput) -> Tensor:
+        """The part of a padded step that a graph holds. Where the head can be run apart, it is left to `finish`: it
+        then skips the padding, and the graph neither copies nor keeps the logits."""
+        step = self._step(cache, [], inputs)
+        return self._trunk(step) if self._trunk else self._run_own_code(step)[0]
+
+    def finish(self, cache: KVBlocks, inputs: ModelInput, rows: Tensor, num_wanted: int) -> Tensor:
+        """The first `num_wanted` logits, from what `begin` gave."""
+        if self._trunk:
+            rows = self._trunk.logits(self._step(cache, [], inputs), rows[: num_wanted or 1])
+        return (rows if len(rows) == num_wanted else rows[:num_wanted]).float()
+
+    def _step(self, cache: KVBlocks, states: list[Tensor], inputs: ModelInput) -> Step:
+        return Step(
+            **vars(self._redirects), ops=self._ops, cache=cache, states=states, inputs=inputs, spec=self._spec,
+            adapters=inputs.adapter_batch(), is_unobserved=self.is_unobserved,
+        )  # fmt: skip
+
+    def _run_own_code(self, step: Step) -> tuple[Tensor, Any]:
+        rows = step.inputs.head_rows
         positions = step.inputs.positions.long()
         if rows is not None:  # Only an index on the host suits a head that lies on another device.
             rows = rows.long().cpu() if self._is_spread else rows.long()
-        result = self._caller.call(step, self._arguments(step.inputs), positions[None], StepCache(positions), rows)
+        arguments = self._arguments(step.inputs)
+        logits, output = self._caller.call(step, arguments, positions[None], StepCache(positions), rows)
         if (step.num_calls_done, step.num_mixer_calls_done) != (len(self._spec.calls), len(self._spec.mixer_calls)):
             raise RuntimeError("a hook or wrapper has kept a layer from running; unpatch the model")
-        return result
+        return logits[0], output
 
     def _arguments(self, inputs: ModelInput) -> dict[str, Any]:
         arguments: dict[str, Any] = {"output_hidden_states": True} if inputs.wants_hidden_states else {}

@@ -14,9 +14,9 @@ from hf_paged.ops.operands import AdapterBatch, AttentionBatch
 class ModelInput:
     """The step's indices lie end to end in one int32 tensor, so that they reach a device in one copy.
 
-    `indices` holds token ids, positions, slots, query starts, context lengths, table starts, logit rows, the block
-    tables and then a tail that the forward does not read. Up to the tables, their places depend on the counts alone,
-    which lets a CUDA graph replay any step with the same counts.
+    `indices` holds token ids, positions, slots, query starts, context lengths, table starts, logit rows, the tokens'
+    adapters, the block tables and then a tail that the forward does not read. Up to the tables, their places depend on
+    the counts alone, which lets a CUDA graph replay any step with the same counts.
     """
 
     indices: Tensor
@@ -24,6 +24,7 @@ class ModelInput:
     num_sequences: int
     num_logits: int
     max_query_len: int
+    adapter_names: list[str | None] = field(default_factory=lambda: [None])  # None stands for the active ones.
     # Of the caller's extra values, the pairs of blocks to copy, the rows of `newest` to take, and the tokens that take
     # them, which are left out if they are the first ones.
     tail_sizes: list[int] = field(default_factory=lambda: [0] * 4)
@@ -31,9 +32,8 @@ class ModelInput:
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # Tokens given as embeddings, by first row.
     rope_lengths: list[int] = field(default_factory=list)  # For each token, if the model needs it. See `rope`.
     state_slots: list[int] = field(default_factory=list)  # For each sequence, if the model has states.
-    adapters: list[str | None] = field(default_factory=list)  # For each sequence, unless all have the active ones.
     wants_hidden_states: bool = False
-    num_padding: int | None = None  # For a step that replays a graph: how many of its last rows only fill it.
+    num_wanted: int | None = None  # Set if the step is padded for a graph: how many of its logits' rows are real.
 
     # To do in the cache before the forward, as in `SchedulerOutput`.
     num_blocks: int = 0  # Grow it to this size.
@@ -58,6 +58,13 @@ class ModelInput:
         """The tokens that need logits, ascending."""
         return self._columns[6]
 
+    @lazy_property
+    def head_rows(self) -> Tensor | None:
+        """The tokens that go through the head, or None for all. Not every model takes an empty list of rows."""
+        if self.num_logits == self.num_tokens:
+            return None
+        return self.logit_rows if self.num_logits else self.logit_rows.new_zeros(1)
+
     @property
     def extra(self) -> Tensor | None:
         return self._tail(0)
@@ -77,17 +84,11 @@ class ModelInput:
 
     @lazy_property
     def batch(self) -> AttentionBatch:
-        _, _, slots, query_starts, context_lens, table_starts, _, tables = self._columns
+        _, _, slots, query_starts, context_lens, table_starts, _, _, tables = self._columns
         return AttentionBatch(slots, query_starts, context_lens, table_starts, tables, self.max_query_len)
 
     def adapter_batch(self) -> AdapterBatch:
-        places = {name: index for index, name in enumerate(dict.fromkeys(self.adapters or [None]))}
-        if len(places) == 1:
-            return AdapterBatch(list(places))
-        choices = torch.tensor([places[name] for name in self.adapters], dtype=torch.int32, device="cpu")
-        if self.num_tokens > self.num_sequences:
-            choices = choices.repeat_interleave(self.batch.query_starts.cpu().diff())
-        return AdapterBatch(list(places), choices)
+        return AdapterBatch(self.adapter_names, self._columns[7] if len(self.adapter_names) > 1 else None)
 
     def _tail(self, part: int) -> Tensor | None:
         size, start = self.tail_sizes[part], -sum(self.tail_sizes[part:])
@@ -96,7 +97,8 @@ class ModelInput:
     @lazy_property
     def _columns(self) -> tuple[Tensor, ...]:
         tokens, sequences = self.num_tokens, self.num_sequences
-        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, self.num_logits]
+        choices = tokens if len(self.adapter_names) > 1 else 0
+        sizes = [tokens, tokens, tokens, sequences + 1, sequences, sequences, self.num_logits, choices]
         return self.indices.split_with_sizes([*sizes, len(self.indices) - sum(sizes)])
 
 

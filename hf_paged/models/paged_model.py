@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,10 +11,12 @@ from torch import Tensor, nn
 from hf_paged.lazy import lazy_property
 from hf_paged.models.caller import ModelCaller
 from hf_paged.models.errors import Unsupported
+from hf_paged.models.experts import most_grouped_tokens
 from hf_paged.models.fingerprint import Fingerprint
 from hf_paged.models.forward import PackedForward
 from hf_paged.models.fused.describe import describe_layer, uses_rope
 from hf_paged.models.fused.stack import FusedLayer
+from hf_paged.models.graph_key import graph_key
 from hf_paged.models.inspection import has_global_hooks, hook_ids, is_library_code, is_stock
 from hf_paged.models.lora.layers import LoraLayers
 from hf_paged.models.obstacles import check_for_obstacles
@@ -23,11 +25,13 @@ from hf_paged.models.spec import CacheLayout, ModelSpec
 from hf_paged.models.structure import structure_of
 from hf_paged.models.tracing import trace
 from hf_paged.ops.interface import Ops
-from hf_paged.ops.operands import Experts
-from hf_paged.quantization.foreign import expand_compressed, inner_tensors, torchao_weight
+from hf_paged.quantization.foreign import expand_compressed, torchao_weight
 from hf_paged.quantization.modules import Quantized
 
 _MAX_KNOWN_STRUCTURES = 16
+# Of the hidden states of a step in a graph. A larger step takes a card longer than its launches take the host, so a
+# graph would add only padding, and scratch memory that an idle engine keeps.
+_MAX_GRAPH_FEATURES = 1 << 22
 
 
 @dataclass(eq=False)
@@ -189,15 +193,12 @@ class PagedModel:
 
     @lazy_property
     def graph_key(self) -> tuple[Any, ...] | None:
-        """All that a recording of `forward` depends on besides its inputs, or None if it cannot be recorded."""
-        if self.slow_layers or self.rope_scaling or self.autocast or not self.forward.is_unobserved:
-            return None
-        if any(isinstance(layer.description.mlp, Experts) for layer in self.fused):  # Routing may wait for the host.
-            return None
-        active = [term for x in self.lora.linears.values() if x.adapters for term in x.adapters[None]]
-        tensors = chain(self.module.parameters(), self.module.buffers())
-        addresses = [x.data_ptr() for tensor in tensors for x in inner_tensors(tensor)]
-        return self.findings, addresses, [(cast(Tensor, term.a.weight).data_ptr(), term.scale) for term in active]
+        return graph_key(self)
+
+    @lazy_property
+    def max_graph_tokens(self) -> int:
+        stacks = [x for x in self._modules if "is_transposed" in vars(x)] if self.uses_kernels else []
+        return min([_MAX_GRAPH_FEATURES // self.embedding_width, *(most_grouped_tokens(x, self.ops) for x in stacks)])
 
     def _callers_modes(self) -> tuple[dict[str, torch.dtype], bool, bool]:
         autocast = {

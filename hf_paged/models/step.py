@@ -32,7 +32,7 @@ class Step(Redirects):
     states: list[Tensor]  # `[slots, ...]` for each of the spec's states.
     inputs: ModelInput
     spec: ModelSpec
-    wanted_rows: Tensor | None  # Set if nothing will look at the other tokens' last hidden states.
+    is_unobserved: bool  # Whether nothing but stock code runs outside the layers.
     adapters: AdapterBatch  # Of the tokens that the running module has been given.
     num_calls_done: int = 0
     num_mixer_calls_done: int = 0
@@ -40,6 +40,11 @@ class Step(Redirects):
     _ropes: dict[int, tuple[Tensor, Rope]] = field(default_factory=dict)  # By `cos`, which it keeps alive.
     deferred_input: Tensor | None = None  # See `fused.stack`.
     deferred_ropes: list[Rope | None] = field(default_factory=list)
+
+    @property
+    def wanted_rows(self) -> Tensor | None:
+        """Set if nothing will look at the other tokens' last hidden states."""
+        return self.inputs.head_rows if self.is_unobserved else None
 
     @lazy_property
     def query_starts(self) -> list[int]:

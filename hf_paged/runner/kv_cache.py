@@ -8,6 +8,7 @@ from torch import Tensor
 from hf_paged.models.spec import CacheLayer, CacheLayout, StateSpec
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import AttentionBatch, KVBlocks
+from hf_paged.ops.transfer import upload
 
 # For each layer, some tokens' keys and values as `[tokens, heads, features]`.
 KeysAndValues = list[tuple[Tensor, Tensor]]
@@ -35,22 +36,27 @@ class PagedKVCache(KVBlocks):
 
     def grow(self, num_blocks: int) -> None:
         # A layer at a time, so that only one is ever held twice.
+        self.checked.clear()
         for index, old in enumerate(self.layers):
             new = self._empty(num_blocks, self.layout.layers[index])
-            new[: len(old)] = old
-            self.replace(index, new)
+            if len(old):
+                new[: len(old)] = old
+            self.layers[index] = new
+        self._write_addresses()
         self.num_blocks = num_blocks
 
     def prepare_states(self, num_slots: int, copies: list[int], new_slots: list[int]) -> None:
         """Make room for `num_slots`, copy the (source, target) pairs, and then start the new slots from zero."""
+        if self.states and (copies or new_slots):
+            sources, targets, fresh = map(self._indices, (copies[::2], copies[1::2], new_slots))
         for index, states in enumerate(self.states):
             if num_slots > len(states):
                 self.states[index] = self._empty_states(num_slots + num_slots // 4, self.layout.states[index])
                 self.states[index][: len(states)] = states
             if copies:
-                self.states[index][copies[1::2]] = self.states[index][copies[::2]]
+                self.states[index][targets[states.device]] = self.states[index][sources[states.device]]
             if new_slots:
-                self.states[index][new_slots] = 0
+                self.states[index].index_fill_(0, fresh[states.device], 0)
 
     def read(self, blocks: Sequence[int], start: int, end: int) -> KeysAndValues:
         """Copies of a sequence's keys and values at the positions from `start` to `end`."""
@@ -75,8 +81,9 @@ class PagedKVCache(KVBlocks):
         self.drop_all_swapped()
         self.num_blocks = 0
         self.states = [self._empty_states(0, state) for state in self.layout.states]
-        for index, layer in enumerate(self.layout.layers):
-            self.replace(index, self._empty(0, layer))
+        self.checked.clear()
+        self.layers[:] = [self._empty(0, layer) for layer in self.layout.layers]
+        self._write_addresses()
 
     def swap_out(self, ticket: int, blocks: list[int]) -> None:
         """Keep a copy of `blocks` in host memory: one gather and one transfer a layer."""
@@ -104,7 +111,15 @@ class PagedKVCache(KVBlocks):
         self._swapped.clear()
 
     def _indices(self, blocks: list[int]) -> dict[torch.device, Tensor]:
-        return {device: torch.tensor(blocks, dtype=torch.int64, device=device) for device in self.layout.devices}
+        indices = torch.tensor(blocks, dtype=torch.int64, device="cpu")
+        return {device: upload(indices, device) for device in self.layout.devices}
+
+    def _write_addresses(self) -> None:
+        """One transfer, which does not wait for the device as `replace` would for each layer."""
+        for device, table in self._addresses.items():
+            pointers = [layer.data_ptr() if layer.device == device else 0 for layer in self.layers]
+            host = torch.tensor(pointers, dtype=torch.int64, device="cpu", pin_memory=table.is_cuda)
+            table.copy_(host, non_blocking=True)
 
     def _empty(self, num_blocks: int, layer: CacheLayer) -> Tensor:
         # A tensor made in inference mode could not be written by a later call outside it.

@@ -13,10 +13,13 @@ from hf_paged.models.model_input import ModelInput, ModelOutput
 from hf_paged.models.paged_model import PagedModel
 from hf_paged.models.spec import CacheLayout
 from hf_paged.ops.interface import Ops
-from hf_paged.runner.graphs import MAX_GRAPH_ROWS, CudaRecorder, DecodeGraphs, bucket_size
+from hf_paged.ops.transfer import upload
+from hf_paged.runner.buckets import Bucket, all_buckets, decode_bucket, prompt_bucket
+from hf_paged.runner.capture import CudaRecorder
+from hf_paged.runner.graphs import StepGraphs
 from hf_paged.runner.kv_cache import PagedKVCache
-from hf_paged.runner.packing import pack
-from hf_paged.scheduling.output import SchedulerOutput
+from hf_paged.runner.packing import is_decode, pack
+from hf_paged.scheduling.output import Limits, SchedulerOutput
 
 
 class Runner:
@@ -27,9 +30,9 @@ class Runner:
         self.cache = PagedKVCache(layout, ops)
         self._gpus = [device for device in layout.devices if device.type == "cuda"]
         self._streams: list[torch.cuda.Stream] = []
-        self.graphs: DecodeGraphs | None = None
+        self.graphs: StepGraphs | None = None
         if cuda_graphs and len(self._gpus) == 1 and ops.name == "cuda":
-            self.graphs = DecodeGraphs(self._gpus[0], partial(CudaRecorder, self._gpus[0]))
+            self.graphs = StepGraphs(self._gpus[0], partial(CudaRecorder, self._gpus[0]))
 
     def wait_for_devices(self) -> None:
         for stream in self._streams:
@@ -45,21 +48,13 @@ class Runner:
         `extra` travels to the device with the step's indices. A chunk that ends past its sequence's tokens takes its
         last one from `newest`, an int32 vector on the device, at the sequence's `newest_row`.
         """
-        num_tokens, adapters = output.num_tokens, [chunk.sequence.adapter for chunk in output.chunks]
-        names_adapters = adapters.count(None) < len(adapters)
-        replays = (
-            self.can_replay(model)
-            and 0 < num_tokens <= MAX_GRAPH_ROWS
-            and not (embeddings or wants_hidden_states or names_adapters)
-            and all(x.num_logits and x.end == x.start + 1 for x in output.chunks)
-        )
-        num_padding = bucket_size(num_tokens) - num_tokens if replays else None
-        step = pack(output, self.cache.layout.block_size, num_padding, extra)
+        names = list(dict.fromkeys([chunk.sequence.adapter for chunk in output.chunks])) or [None]
+        is_plain = output.num_tokens and not (embeddings or wants_hidden_states) and names == [None]
+        bucket = self._bucket(model, output) if is_plain and self.can_replay(model) else None
+        step = pack(output, self.cache.layout.block_size, bucket, extra, names)
         step.newest = newest
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
         step.loads = [(sequence.blocks.tolist(), sequence.past) for sequence in output.loads]
-        if names_adapters:
-            step.adapters = adapters
         if model.rope_scaling:
             step.rope_lengths = [
                 max(chunk.sequence.prefill_len, position + 1)
@@ -68,30 +63,48 @@ class Runner:
             ]
         return self.execute(model, step)
 
+    def capture_graphs(self, model: PagedModel, limits: Limits) -> None:
+        """Capture now what steps within these limits would capture as they come. The cache must be idle."""
+        most_tokens = min(limits.max_batch_tokens, model.max_graph_tokens) if self.can_replay(model) else 0
+        # Largest first, so that the others fit into its scratch memory.
+        for bucket in all_buckets(most_tokens, limits.max_sequences):
+            step = pack(SchedulerOutput(), limits.block_size, bucket)
+            step.num_blocks = 1
+            for _ in range(2 if bucket.num_tokens <= model.max_graph_tokens and self.can_replay(model) else 0):
+                self.execute(model, step)
+
     def can_replay(self, model: PagedModel) -> bool:
-        return self.graphs is not None and not self.graphs.has_failed and model.graph_key is not None
+        return self.graphs is not None and model.graph_key is not None and not self.graphs.has_failed(model.graph_key)
 
     def execute(self, model: PagedModel, step: ModelInput) -> ModelOutput:
-        ops, cache = self.ops, self.cache
+        cache, num_wanted = self.cache, step.num_wanted
         self._follow_streams()
         self._prepare_cache(step)
         if not step.num_tokens:
             return ModelOutput(torch.empty((0, model.num_logits)))
-        graphs = None if step.num_padding is None else self.graphs
+        graphs = None if num_wanted is None else self.graphs
         if graphs:
             step = replace(step, indices=graphs.load(step.indices, model.graph_key))
         elif model.device.type != "cpu":
-            is_cuda = model.device.type == "cuda"
-            indices = step.indices.pin_memory() if is_cuda else step.indices
-            step = replace(step, indices=indices.to(model.device, non_blocking=is_cuda))
+            step = replace(step, indices=upload(step.indices, model.device))
         step.fill_in_newest()
         if (copies := step.copies) is not None:
-            ops.copy_blocks(cache, copies)
-        if not graphs:
+            self.ops.copy_blocks(cache, copies)
+        if num_wanted is None:
             forward = model.unfused_forward if step.wants_hidden_states else model.forward
             return forward(cache, cache.states, step)._replace(extra=step.extra)
-        logits = graphs.run(step.num_tokens, lambda inputs: model.forward(cache, cache.states, inputs).logits)
-        return ModelOutput(logits[: step.num_tokens - (step.num_padding or 0)], extra=step.extra)
+        begin = partial(model.forward.begin, cache)
+        rows = graphs.run(step, begin) if graphs else begin(step)
+        return ModelOutput(model.forward.finish(cache, step, rows, num_wanted), extra=step.extra)
+
+    def _bucket(self, model: PagedModel, output: SchedulerOutput[Any]) -> Bucket | None:
+        """None if the step is to run eagerly."""
+        if is_decode(output):
+            bucket = decode_bucket(output.num_tokens)
+        else:
+            num_logits = sum([chunk.num_logits for chunk in output.chunks])
+            bucket = prompt_bucket(output.num_tokens, max(len(output.chunks), num_logits))
+        return bucket if bucket and bucket.num_tokens <= model.max_graph_tokens else None
 
     def _follow_streams(self) -> None:
         """Steps run on their callers' threads, and each may have CUDA streams of its own. Finish the last one's work

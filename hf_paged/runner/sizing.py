@@ -17,6 +17,7 @@ from hf_paged.scheduling.scheduler import Scheduler
 
 _HOST_SHARE = 0.5
 _GPU_SHARE = 0.9
+_AHEAD = 4  # On a card each growth copies the pool, so it takes up to this many times what is needed at once.
 _SWAP_BYTES = 4 << 30
 # What finished requests may leave in a pool that the user did not size, for later ones to find.
 _RETAINED_BYTES = {False: 64 << 20, True: 1 << 30}  # By `frozen_weights`.
@@ -69,8 +70,8 @@ def grown_size(cache: PagedKVCache, pool: BlockPool, most_needed: int) -> int:
     if pool.num_touched <= cache.num_blocks:
         return cache.num_blocks
     # Host memory costs nothing until it is written, so there the cache takes at once all that it may need.
-    expected = most_needed if all(layer.is_cpu for layer in cache.layers) else 0
-    return min(pool.num_blocks, max(2 * cache.num_blocks, pool.num_touched, expected))
+    expected = most_needed if all(layer.is_cpu for layer in cache.layers) else _AHEAD * pool.num_touched
+    return min(pool.num_blocks, max(2 * cache.num_blocks, pool.num_touched, min(expected, most_needed)))
 
 
 def shrunk_limits(

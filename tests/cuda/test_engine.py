@@ -40,7 +40,7 @@ def on_card(model, **config):
 
 def has_graphs(model):
     graphs = model.engine.snapshot().runner.graphs
-    return bool(graphs and graphs._replays)
+    return bool(graphs and graphs.replays)
 
 
 @pytest.mark.parametrize("kv_cache_dtype", [None, "int8"])
@@ -101,7 +101,7 @@ def test_an_eos_outside_the_vocabulary_is_never_an_index():
 def test_graphs_can_be_turned_off():
     stock = stock_model()
     paged = on_card(stock, cuda_graphs=False)
-    assert_matches_stock(stock, paged, PROMPTS[:1], max_new_tokens=2)
+    assert_matches_stock(stock, paged, PROMPTS[:1], **LENGTH)
     assert not has_graphs(paged)
 
 

@@ -74,10 +74,10 @@ def test_graphs_are_replayed_over_a_new_pool_and_a_longer_context():
     stock, paged = (model.cuda() for model in model_pair())
     assert_matches_stock(stock, paged, random_prompts(10, 9, 8), max_new_tokens=5, min_new_tokens=5)
     graphs = paged._paged_client.snapshots.runner.graphs
-    replays = dict(graphs._replays)
+    replays = dict(graphs.replays)
     assert_matches_stock(stock, paged, random_prompts(2000, 3, 70), max_new_tokens=5, min_new_tokens=5)
     assert replays
-    assert graphs._replays == replays
+    assert all(graphs.replays[shape] is replay for shape, replay in replays.items())
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from hf_paged import Request
 from hf_paged.cli.placement import choose_device_map
 from hf_paged.decoding.penalties import CountPenalty
 from hf_paged.ops.out_of_memory import is_out_of_memory
-from hf_paged.runner.graphs import CudaRecorder, DecodeGraphs
+from hf_paged.runner.capture import CudaRecorder
 from tests.cuda.test_engine import on_card
 from tests.models import test_lora as lora
 from tests.tiny import random_prompts, stock_model
@@ -40,18 +40,18 @@ def test_a_wait_is_counted_and_ends_a_capture(card, wait):
 
 def test_a_graph_follows_values_but_neither_python_nor_new_addresses(card):
     values, weight, factors = torch.ones(2, device="cuda"), torch.nn.Parameter(torch.ones(2, device="cuda")), [2]
-    replay = CudaRecorder(values.device)(lambda: (values * factors[0]).add_(weight))
+    result = torch.empty_like(values)
+    replay = CudaRecorder(values.device)(lambda: result.copy_((values * factors[0]).add_(weight)))
     values += 1
     factors[0], weight.data = 100, weight.data * 100
-    assert replay().tolist() == [5, 5]
+    replay()
+    assert result.tolist() == [5, 5]
 
 
 def test_no_garbage_is_collected_during_a_capture(card):
     device, collects = torch.device("cuda", 0), []
-    graphs = DecodeGraphs(device, lambda: CudaRecorder(device))
-    graphs.load(torch.zeros(8, dtype=torch.int32), key=0)
-    graphs.run(1, lambda inputs: collects.append(gc.isenabled()) or torch.zeros(1, 3, device=device))
-    assert collects == [False, False]
+    CudaRecorder(device)(lambda: collects.append(gc.isenabled()))
+    assert collects == [False]
     assert gc.isenabled()
 
 

@@ -13,7 +13,7 @@ from torch import distributed
 import hf_paged
 from hf_paged import PagedConfig, Request
 from hf_paged.engine.request import DetailedRequest, Details
-from hf_paged.runner.graphs import DecodeGraphs
+from hf_paged.runner.graphs import StepGraphs
 from tests.cli.tiny_checkpoint import tiny_tokenizer
 from tests.distributed.ranks import on_ranks, saved, sharded
 from tests.recorder import Recorder
@@ -208,21 +208,16 @@ def test_the_reference_backend_and_hooked_modules(tmp_path, shape):
 
 
 def recordings_made(folder):
-    stock, model, sizes = transformers.AutoModelForCausalLM.from_pretrained(folder), sharded(folder), []
-
-    def record(forward):
-        sizes.append(len(forward()))
-        return forward
-
-    model._paged_client.snapshots.runner.graphs = DecodeGraphs(model.device, lambda: record)
-    for prompts in (PROMPTS[:3], PROMPTS[:1]):
+    stock, model = transformers.AutoModelForCausalLM.from_pretrained(folder), sharded(folder, backend="reference")
+    graphs = model._paged_client.snapshots.runner.graphs = StepGraphs(model.device, lambda: lambda work: work)
+    for prompts in (PROMPTS[:3], PROMPTS[:1], PROMPTS[:1]):
         assert_matches_stock(stock, model, prompts, max_new_tokens=6, min_new_tokens=6)
-    return sizes
+    return [shape[0] for shape in graphs.replays]
 
 
 def test_all_ranks_record_and_replay_the_same_steps(tmp_path):
     saved(tmp_path)
-    assert on_ranks(2, recordings_made, tmp_path) == [[4, 1], [4, 1]]
+    assert on_ranks(2, recordings_made, tmp_path) == [[4, 1, 16], [4, 1, 16]]
 
 
 def collectives_of_a_step(folder):

@@ -1,4 +1,4 @@
-"""The buffer and bucket logic, with a recorder that freezes all that a CUDA graph would but the arithmetic."""
+"""Padding, and when a graph is made. The recorder here keeps the first call's forward, as a CUDA graph would."""
 
 import copy
 
@@ -7,100 +7,110 @@ import pytest
 import torch
 
 import hf_paged
-from hf_paged.runner.graphs import MAX_GRAPH_ROWS, DecodeGraphs, bucket_size
+from hf_paged.runner.buckets import all_buckets, decode_bucket, prompt_bucket
+from hf_paged.runner.graphs import StepGraphs
 from tests.tiny import assert_matches_stock, model_pair, random_prompts, stock_model
 
-
-def with_graphs(paged, recorder):
-    paged.engine.snapshot().runner.graphs = DecodeGraphs(torch.device("cpu"), lambda: recorder)
-
-
-@pytest.fixture
-def recordings():
-    return []
+CONFIG = {"backend": "reference", "block_size": 4}  # The CPU's kernels take no token outside a sequence.
+LENGTH = {"max_new_tokens": 4, "min_new_tokens": 4}
 
 
-@pytest.fixture
-def recorder(recordings):
-    def record(forward):
-        result = forward()
-        recordings.append(len(result))
-        return lambda: result.copy_(forward())
+def with_graphs(paged, errors=()):
+    """Returns a list that gets the number of tokens of each graph. The first captures raise `errors`."""
+    captured, errors = [], list(errors)
 
-    return record
+    def record(work):
+        if errors:
+            raise errors.pop()
+        captured.append(len(work()))
+        return work
+
+    paged.engine.snapshot().runner.graphs = StepGraphs(torch.device("cpu"), lambda: record)
+    return captured
 
 
-def test_buckets_cover_every_size_with_few_graphs():
-    buckets = {rows: bucket_size(rows) for rows in range(1, MAX_GRAPH_ROWS + 1)}
-    assert all(rows <= bucket <= min(2 * rows, MAX_GRAPH_ROWS) for rows, bucket in buckets.items())
-    assert len(set(buckets.values())) < 16
+def shapes_of(paged):
+    return [shape[:2] for shape in paged.engine.snapshot().runner.graphs.replays]
+
+
+def test_buckets_cover_every_step_with_few_graphs_and_little_padding():
+    listed = set(all_buckets(4096, 200))
+    assert len(listed) < 90
+    for rows in range(1, 201):
+        assert rows <= decode_bucket(rows).num_tokens < 2 * rows
+        assert decode_bucket(rows) in listed
+        for tokens in (rows, rows + 1, 20 * rows):
+            bucket = prompt_bucket(tokens, rows)
+            assert tokens <= bucket.num_tokens <= max(tokens + 32, 1.25 * tokens)
+            assert rows <= bucket.num_sequences < bucket.num_tokens
+            assert bucket in listed
 
 
 @pytest.mark.parametrize("shape", ["llama-gqa", "opt-350m"])
-def test_a_recording_serves_other_lengths_tables_and_pools(shape, recorder, recordings):
-    stock, paged = model_pair(shape, block_size=4, speculation="off")
-    with_graphs(paged, recorder)
-    for lengths in ((10, 9, 8), (200, 3, 77), (5, 6, 7, 8)):
-        assert_matches_stock(stock, paged, random_prompts(*lengths), max_new_tokens=9, min_new_tokens=9)
-    assert_matches_stock(stock, paged, random_prompts(21), max_new_tokens=9, min_new_tokens=9, num_beams=3)
-    assert recordings == [4]
+def test_a_graph_serves_other_lengths_tables_and_pools(shape):
+    stock, paged = model_pair(shape, speculation="off", **CONFIG)
+    with_graphs(paged)
+    for lengths in ((10, 9, 8), (200, 3, 77), (5, 6, 7, 8), (30, 1, 1)):
+        assert_matches_stock(stock, paged, random_prompts(*lengths), **LENGTH)
+    assert_matches_stock(stock, paged, random_prompts(21), **LENGTH, num_beams=3)
+    assert shapes_of(paged) == [(4, 4), (32, 16)]
 
 
-def test_moved_weights_are_recorded_again_and_hooks_are_not_recorded(recorder, recordings):
-    stock, paged = model_pair()
-    with_graphs(paged, recorder)
-    assert_matches_stock(stock, paged, random_prompts(5), max_new_tokens=3)
+def test_chunks_without_logits_and_scored_tokens():
+    stock, paged = model_pair(max_batch_tokens=7, **CONFIG)
+    with_graphs(paged)
+    assert_matches_stock(stock, paged, random_prompts(30, 9), **LENGTH)
+    [text] = random_prompts(20)
+    [score] = paged.engine.score([(text[:3], text[3:])])
+    expected = stock(torch.tensor([text])).logits[0, 2:-1].log_softmax(-1)[range(17), text[3:]]
+    torch.testing.assert_close(torch.tensor(score.logprobs), expected)
+    assert (16, 15) in shapes_of(paged)
+
+
+def test_moved_weights_are_captured_again_and_hooks_are_not_captured():
+    stock, paged = model_pair(**CONFIG)
+    captured = with_graphs(paged)
+    assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
     for model in (stock, paged):
         model.model.layers[0].mlp.up_proj.weight.data = -model.model.layers[0].mlp.up_proj.weight.data
-    assert_matches_stock(stock, paged, random_prompts(5), max_new_tokens=3)
-    assert recordings == [1, 1]
-    paged.model.embed_tokens.register_forward_hook(lambda *_: None)
-    assert_matches_stock(stock, paged, random_prompts(5, 6), max_new_tokens=3)
-    assert recordings == [1, 1]
+    assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
+    assert captured == [1, 1]
+    for module in (paged.model.embed_tokens, paged.model.layers[1].mlp):
+        with module.register_forward_hook(lambda *_: None):
+            assert_matches_stock(stock, paged, random_prompts(5, 6), **LENGTH)
+    assert captured == [1, 1]
 
 
-def test_each_active_adapter_is_recorded_and_named_ones_are_not(recorder, recordings):
+def test_each_active_adapter_is_captured():
     config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
     stock = peft.get_peft_model(stock_model(), config).eval()
-    paged, settings = hf_paged.patch(copy.deepcopy(stock)), {"max_new_tokens": 3, "min_new_tokens": 3}
-    with_graphs(paged, recorder)
-    assert_matches_stock(stock, paged, random_prompts(5), **settings)
-    assert_matches_stock(stock, paged, random_prompts(5), **settings, adapter_names=["__base__"])
-    assert recordings == [1]
+    paged = hf_paged.patch(copy.deepcopy(stock), hf_paged.PagedConfig(**CONFIG))
+    captured = with_graphs(paged)
+    assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
     with stock.disable_adapter(), paged.disable_adapter():
-        assert_matches_stock(stock, paged, random_prompts(5), **settings)
-    assert recordings == [1, 1]
+        assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
+    assert captured == [1, 1]
 
 
 def test_a_failed_capture_warns_once_and_runs_eagerly():
-    def refuse(forward):
-        raise RuntimeError("not while capturing")
-
-    stock, paged = model_pair()
-    with_graphs(paged, refuse)
+    stock, paged = model_pair(**CONFIG)
+    captured = with_graphs(paged, [RuntimeError("not while capturing")])
     with pytest.warns(UserWarning, match="not while capturing") as caught:
-        assert_matches_stock(stock, paged, random_prompts(5, 8, 3), max_new_tokens=5)
-    assert len(caught) == 1
+        assert_matches_stock(stock, paged, random_prompts(5, 8, 3), max_new_tokens=6, min_new_tokens=6)
+    assert (len(caught), captured) == (1, [])
 
 
-def test_a_capture_that_ran_out_of_memory_is_tried_again(recorder, recordings):
-    errors = [torch.OutOfMemoryError()]
-
-    def refuse_once(forward):
-        if errors:
-            raise errors.pop()
-        return recorder(forward)
-
-    stock, paged = model_pair()
-    with_graphs(paged, refuse_once)
-    assert_matches_stock(stock, paged, random_prompts(5), max_new_tokens=5, min_new_tokens=5)
-    assert recordings == [1]
+def test_a_capture_that_ran_out_of_memory_is_tried_again():
+    stock, paged = model_pair(**CONFIG)
+    captured = with_graphs(paged, [torch.OutOfMemoryError()])
+    assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
+    assert captured == [1]
 
 
-def test_steps_with_drafts_are_replayed(recorder, recordings):
-    stock, paged = model_pair(block_size=4)
-    with_graphs(paged, recorder)
+def test_steps_with_drafts_are_replayed():
+    stock, paged = model_pair(**CONFIG)
+    with_graphs(paged)
     bias = [[[5, 6], 5.0], [[6, 7], 5.0], [[7, 5], 5.0]]
     assert_matches_stock(stock, paged, [[5, 6, 7] * 4], max_new_tokens=40, min_new_tokens=40, sequence_bias=bias)
     assert paged.engine.stats().steps < 40
-    assert 4 in recordings
+    assert (4, 4) in shapes_of(paged)

@@ -31,15 +31,22 @@ class FusedTrunk:
         self._uses_rope = [layer.uses_rope for layer in fused]
 
     def __call__(self, step: Step) -> Tensor:
-        """The logits, as `[1, rows, vocabulary]`."""
+        """The head's input, as `[rows, features]`."""
         inputs, stand_ins = step.inputs, step.stand_ins
         token = current_step.set(step)  # A shard's modules ask whether this is a probe.
         try:
             hidden = stand_ins.get(self._embedding, self._embedding).forward(inputs.token_ids)
             rope = self._rope_at(inputs.positions)
             ropes = [rope if uses_rope else None for uses_rope in self._uses_rope]
-            hidden = self._stack(hidden, step.cache, inputs.batch, ropes, step.wanted_rows, step.adapters)[None]
-            return stand_ins.get(self._head, self._head)(stand_ins.get(self._norm, self._norm)(hidden))
+            hidden = self._stack(hidden, step.cache, inputs.batch, ropes, step.wanted_rows, step.adapters)
+            return stand_ins.get(self._norm, self._norm)(hidden)
+        finally:
+            current_step.reset(token)
+
+    def logits(self, step: Step, hidden: Tensor) -> Tensor:
+        token = current_step.set(step)
+        try:
+            return step.stand_ins.get(self._head, self._head)(hidden)
         finally:
             current_step.reset(token)
 

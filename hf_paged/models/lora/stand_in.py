@@ -49,8 +49,7 @@ class AdaptedLinear(StandIn):
             return batch
         if not self._is_head:
             raise RuntimeError("a LoRA layer gets only some of the tokens, so their adapters are unknown")
-        # A step that wants no logits still sends its first token through the head.
-        return batch.at(inputs.logit_rows if inputs.num_logits else inputs.logit_rows.new_zeros(1))
+        return batch.at((inputs.logit_rows if inputs.head_rows is None else inputs.head_rows)[:num_rows])
 
 
 class DroppingLinear(AdaptedLinear):

@@ -11,8 +11,9 @@ from transformers.utils import import_utils
 
 from hf_paged.ops import selection
 from hf_paged.ops.cuda import CudaOps
+from hf_paged.runner import capture
 from tests.cuda.emulation import EmulatedOps
-from tests.cuda.stand_in.tensors import CARD, Card, Disguise, names_card, put_on_card
+from tests.cuda.stand_in.tensors import CARD, INVALIDATED, Card, Disguise, names_card, put_on_card
 
 _MEMORY = 1 << 28
 _PROPERTIES = SimpleNamespace(
@@ -42,6 +43,17 @@ class _Extension:
         return function if name == "attention_workspace_floats" else launch
 
 
+def _driver(card):
+    def is_capturing(stream, status):
+        status.contents.value = 2 if INVALIDATED in card.recording else 1
+
+    return SimpleNamespace(
+        cuStreamIsCapturing=is_capturing,
+        cuStreamEndCapture=lambda *_: card.recording.clear(),
+        cuStreamBeginCapture_v2=lambda *_: None,
+    )
+
+
 def _torch_cuda(card):
     class Stream:
         """All work is done by the time that its call returns, so streams differ in nothing but their identity."""
@@ -63,6 +75,15 @@ def _torch_cuda(card):
     class CUDAGraph:
         def __init__(self):
             self.work = []
+
+        def capture_begin(self, pool=None, capture_error_mode=None):
+            self._capture = card.capturing(self.work)
+            self._capture.__enter__()
+
+        def capture_end(self):
+            self._capture.__exit__(None, None, None)
+            if INVALIDATED in self.work:
+                pytest.fail("torch's allocators and random generator are left in the middle of a capture")
 
         def replay(self):
             card.counts["replays"] += 1
@@ -100,6 +121,7 @@ def _torch_cuda(card):
         "memory_allocated": 0,
         "graph_pool_handle": None,
         "empty_cache": None,
+        "current_blas_handle": 0,
     }
     return {name: lambda *_, _value=value, **__: _value for name, value in constants.items()} | {
         "Stream": Stream,
@@ -139,6 +161,7 @@ def stand_in_card():
         patch.setattr(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper_subclass))
         patch.setattr(threading.Thread, "_bootstrap_inner", run_disguised)
         patch.setattr(CudaOps, "_import_native", lambda ops: extension)
+        patch.setattr(capture, "_driver", partial(_driver, card))
         patch.setattr(selection, "_first_use_mismatch", _first_use_mismatch)
         _forget_devices()
         try:

@@ -10,6 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _device
 
 CARD = torch.device("cuda", 0)
+INVALIDATED = object()  # In a recording, after a call that a capture forbids.
 _PLACES = {"device": CARD, "is_cuda": True, "is_cpu": False}
 # The host needs their result, or its size.
 _WAITING = {
@@ -65,6 +66,7 @@ class Card:
 
     def wait(self, cause):
         if self.recording is not None:
+            self.recording.append(INVALIDATED)
             raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({cause})")
         self.counts["syncs"] += 1
 

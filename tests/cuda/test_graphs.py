@@ -1,0 +1,129 @@
+"""CUDA graphs over many kinds of model and step: on the stand-in, and on a card."""
+
+import copy
+import warnings
+
+import pytest
+import torch
+import transformers
+
+from hf_paged import Request
+from hf_paged.runner.capture import CudaRecorder
+from tests.cuda.test_engine import any_card, on_card  # noqa: F401
+from tests.tiny import KINDS, assert_matches_stock, random_prompts, served, stock_model
+
+LENGTH = {"max_new_tokens": 4, "min_new_tokens": 4}
+# Their RoPE or their states are set up on the host for each step.
+EAGER_KINDS = {"llama-dynamic-rope", "phi3-longrope", "qwen3_5_text", "qwen3_next", "lfm2", "bamba", "mamba"}
+QUICK_KINDS = ("gpt2", "olmo2", "mixtral")
+
+
+def shapes_of(model):
+    return {shape[:2] for shape in model.engine.snapshot().runner.graphs.replays}
+
+
+def check_with_graphs(kind):
+    """Each shape runs eagerly, is captured, and is replayed with other lengths. Returns the shapes."""
+    stock = stock_model(kind)
+    paged = on_card(stock, speculation="off")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "hf_paged")
+        for lengths in ((2, 3), (4, 2), (1, 9)):
+            assert_matches_stock(stock, paged, random_prompts(*lengths), max_new_tokens=2, min_new_tokens=2)
+    return shapes_of(paged)
+
+
+def expected_shapes(kind):
+    config = stock_model(kind).config
+    has_few_experts = hasattr(config, "num_experts_per_tok") and kind not in ("deepseek_v3", "llama4_text")
+    return set() if kind in EAGER_KINDS else {(2, 2)} if has_few_experts else {(2, 2), (16, 15)}
+
+
+@pytest.mark.cuda_emulated
+@pytest.mark.parametrize("kind", [x if x in QUICK_KINDS else pytest.param(x, marks=pytest.mark.slow) for x in KINDS])
+def test_which_kinds_of_model_get_graphs_on_the_stand_in(card, kind):
+    assert check_with_graphs(kind) == expected_shapes(kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_which_kinds_of_model_get_graphs(kind):
+    assert check_with_graphs(kind) == expected_shapes(kind)
+
+
+@pytest.mark.usefixtures("any_card")
+def test_under_autocast_a_graph_follows_the_weights():
+    stock = stock_model(num_hidden_layers=1)
+    eager, paged = on_card(stock, cuda_graphs=False), on_card(stock)
+    request = Request(random_prompts(3)[0], logprobs=True, **LENGTH)
+    for _ in range(2):
+        with torch.autocast("cuda", torch.float16):
+            ours, expected = (model.engine.generate([request])[0].outputs[0] for model in (paged, eager))
+            shapes = shapes_of(paged)
+        assert ours.token_ids == expected.token_ids
+        assert ours.logprobs == pytest.approx(expected.logprobs, abs=0.02)  # Padding may change the order of sums.
+        for model in (eager, paged):
+            model.model.layers[0].mlp.up_proj.weight.detach().neg_()
+    assert shapes == {(1, 1), (16, 15)}
+
+
+@pytest.mark.usefixtures("any_card")
+def test_an_assistants_steps_are_replayed():
+    stock = stock_model(num_hidden_layers=1)
+    paged, assistant, inputs = on_card(stock), copy.deepcopy(stock).cuda(), torch.tensor(random_prompts(3))
+    assistant.generation_config.assistant_confidence_threshold = 0
+    settings = {"max_new_tokens": 6, "eos_token_id": None}
+    result = served(paged, inputs=inputs.cuda(), assistant_model=assistant, **settings)
+    assert result.tolist() == stock.generate(inputs, **settings).tolist()
+    assert paged._paged_client.snapshots.of_assistant(assistant).runner.graphs.replays
+
+
+@pytest.mark.usefixtures("any_card")
+@pytest.mark.parametrize("fault", [lambda x: (x * 2).sum().item(), lambda x: x.nonzero(), lambda x: x.view(7)])
+def test_a_failed_capture_leaves_torch_unharmed(fault):
+    values, result = torch.ones(2, device="cuda"), torch.zeros(2, device="cuda")
+    with pytest.raises(RuntimeError):
+        CudaRecorder(values.device)(lambda: fault(values))
+    assert 0 <= torch.rand(1, device="cuda").item() < 1
+    torch.cuda.empty_cache()
+    replay = CudaRecorder(values.device)(lambda: result.copy_(values * 2))
+    values += 1
+    replay()
+    assert result.tolist() == [4, 4]
+
+
+@pytest.mark.usefixtures("any_card")
+def test_a_model_that_waits_for_the_card_goes_on_eagerly():
+    """XGLM's table of positions grows with the largest one."""
+    torch.manual_seed(0)
+    config = transformers.XGLMConfig(
+        vocab_size=97, d_model=32, ffn_dim=32, num_layers=1, attention_heads=2, init_std=1.0
+    )
+    stock = transformers.XGLMForCausalLM(config).eval()
+    paged = on_card(stock)
+    with pytest.warns(UserWarning, match="without CUDA graphs") as caught:
+        assert_matches_stock(stock, paged, random_prompts(3), **LENGTH, pad_token_id=0)
+    assert (len(caught), shapes_of(paged)) == (1, set())
+
+
+@pytest.mark.cuda_emulated
+def test_neither_a_step_with_prompts_nor_a_growing_pool_waits_or_launches(card):
+    paged = on_card(stock_model(), speculation="off")
+    cache, counts = paged.engine.snapshot().runner.cache, []
+    for lengths in ((2, 3), (4, 2), (1, 9)):
+        requests = [Request(prompt, max_new_tokens=1) for prompt in random_prompts(*lengths)]
+        paged.engine.generate(requests)
+    runner = paged.engine.snapshot().runner
+    execute = runner.execute
+
+    def counted(*arguments):
+        before = card.counts.copy()
+        result = execute(*arguments)
+        counts.append(card.counts - before)
+        return result
+
+    runner.execute = counted
+    paged.engine.generate(requests)
+    [step] = counts
+    assert (step["replays"], step["syncs"], step["uploads"]) == (1, 0, 2)  # The second has the pool's addresses.
+    assert step["launches"] + step["calls"] <= 4 * len(cache.layers)
