@@ -20,6 +20,7 @@ from hf_paged.engine.speculation import Speculator, expects_drafts
 from hf_paged.engine.step_report import StepReport, Stopwatch, Watcher
 from hf_paged.models.inspection import has_global_hooks
 from hf_paged.ops.out_of_memory import is_out_of_memory
+from hf_paged.ops.transfer import upload
 from hf_paged.runner.sizing import grown_size, shrunk_limits
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
 from hf_paged.scheduling.scheduler import Scheduler
@@ -199,7 +200,6 @@ class EngineCore:
         for chunk, row in _first_rows(output) if result.hidden_states else ():
             if chunk.group.hidden_states:
                 chunk.group.hidden_states.record(chunk, row, result.hidden_states, chunk.group.strategy)
-        self.scheduler.counters.steps += 1
         self.scheduler.counters.computed_tokens += output.num_tokens
         if table is None:
             step.logits = result.logits
@@ -210,6 +210,7 @@ class EngineCore:
 
     def _finish(self, step: _Step, watch: Stopwatch) -> None:
         output = step.output
+        self.scheduler.counters.steps += 1
         if step.picks:
             token_ids, logprobs = step.picks.wait()
             watch.lap("choose")
@@ -247,7 +248,7 @@ class EngineCore:
         where each request's end among them."""
         rows = [first + source for request, first in choosing for source in request.strategy.sources]
         if len(rows) != len(logits) or rows != list(range(len(rows))):
-            logits = logits[rows]
+            logits = logits.index_select(0, upload(torch.tensor(rows, dtype=torch.long, device="cpu"), logits.device))
         queries: list[TokenQuery] = []
         ends, end = [], 0
         for request, _ in choosing:
