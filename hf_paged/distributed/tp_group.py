@@ -51,6 +51,7 @@ class TPGroup:
         if device.type == "cuda":
             # `device_id` connects the ranks now: that could not happen while a graph is being captured.
             self._devices = distributed.new_group(backend="nccl", device_id=device)
+            _keep_from_shutdown(self._devices)
             # Aborting frees a stream that waits for a lost rank, but returns only once the graphs are gone.
             self.heartbeat.run_at_end(self._devices.abort)
 
@@ -166,6 +167,12 @@ class TPGroup:
         except BaseException:
             sever(self._host)
             raise
+
+
+def _keep_from_shutdown(group: Any) -> None:
+    """The script's `destroy_process_group()` shuts down every group that torch has a name for, and NCCL would wait
+    there until the graphs that hold its collectives are gone. This group ends with the heartbeat instead."""
+    del distributed.distributed_c10d._world.pg_names[group]
 
 
 def _describe(rank: int, error: BaseException) -> str:

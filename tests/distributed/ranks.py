@@ -23,14 +23,14 @@ _context.set_forkserver_preload(
 )
 
 
-def on_ranks(num_ranks, function, *arguments, dying=(), environment=None, gpus=False):
+def on_ranks(num_ranks, function, *arguments, dying=(), environment=None, gpus=False, seconds=DEADLINE_SECONDS):
     """What each rank returns. Those in `dying` must end without returning, and the others must end cleanly."""
     with tempfile.TemporaryDirectory() as folder:
         processes = [
             _context.Process(target=_run, args=(rank, num_ranks, folder, environment or {}, gpus, function, arguments))
             for rank in range(num_ranks)
         ]
-        deadline = time.monotonic() + DEADLINE_SECONDS
+        deadline = time.monotonic() + seconds
         try:
             for process in processes:
                 process.start()
