@@ -129,6 +129,9 @@ class _Rank(CoreClient):
         self._in_background.update(listed if in_background else ())
         super().submit(listed, in_background)
 
+    def capture_graphs(self, snapshot: ModelSnapshot) -> None:
+        """A rank that runs its own script listens only for its requests' steps, so these capture as they come."""
+
     def reset_after_fork(self) -> None:
         super().reset_after_fork()
         self.is_closed = True  # The other ranks know only the parent.
@@ -150,6 +153,10 @@ class Leader(_Rank):
     def lead_alone(self) -> None:
         """From now on the others only `follow`: they make no calls, and get no results."""
         self._is_mirrored = False
+
+    def capture_graphs(self, snapshot: ModelSnapshot) -> None:
+        if not self._is_mirrored:
+            CoreClient.capture_graphs(self, snapshot)
 
     def dismiss(self) -> None:
         """Let the others return from `follow`."""

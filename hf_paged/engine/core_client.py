@@ -111,6 +111,13 @@ class CoreClient:
             if self._aborts:  # They came while this thread held the lock, so their senders could not carry them out.
                 self.settle()
 
+    def capture_graphs(self, snapshot: ModelSnapshot) -> None:
+        """Capture the CUDA graphs now, so that no request has to wait for one."""
+        runner = snapshot.runner
+        with snapshot.model.modes():
+            while not self._lock.run(lambda: runner.capture_graphs(snapshot.model, snapshot.limits), wait=True):
+                pass
+
     def close(self) -> None:
         """Fail what is unfinished, and free the pool and the background thread."""
         if self._lock.is_held_by_this_thread:

@@ -64,7 +64,7 @@ class Runner:
         return self.execute(model, step)
 
     def capture_graphs(self, model: PagedModel, limits: Limits) -> None:
-        """Capture now what steps within these limits would capture as they come. The cache must be idle."""
+        """Capture now what steps within these limits would capture as they come. Their tokens are all padding."""
         most_tokens = min(limits.max_batch_tokens, model.max_graph_tokens) if self.can_replay(model) else 0
         # Largest first, so that the others fit into its scratch memory.
         for bucket in all_buckets(most_tokens, limits.max_sequences):

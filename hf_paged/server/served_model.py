@@ -38,6 +38,7 @@ class ServedModel:
                 f"max_input_tokens ({self.max_input_tokens}) must be below the {self.max_total_tokens} tokens that the "
                 "model and its cache allow; lower it"
             )
+        self.engine.client.capture_graphs(self.engine.snapshot())
 
     @property
     def cache_tokens(self) -> int:

@@ -8,7 +8,7 @@ import torch
 import hf_paged
 from hf_paged import PagedConfig, Request
 from tests.models import test_lora as lora
-from tests.server.byte_model import byte_model, stock_text
+from tests.server.byte_model import TOKENIZER, byte_model, stock_text
 from tests.server.live import serving
 from tests.tiny import VOCAB, assert_matches_stock, random_prompts, stock_model, stock_rows, token_ids
 
@@ -107,8 +107,25 @@ def test_graphs_can_be_turned_off():
 
 def test_the_server():
     stock = byte_model()
-    with serving(on_card(stock)) as client:
+    with serving(on_card(stock, max_batch_tokens=16, max_sequences=2)) as client:
+        graphs = client.model.engine.snapshot().runner.graphs
+        captured = dict(graphs.replays)
+        assert [shape[:2] for shape in captured] == [(16, 15), (2, 2), (1, 1)]
         expected = stock_text(stock, "Hello", max_new_tokens=4)
         assert client.generate(max_new_tokens=4, details=True, top_n_tokens=2)["generated_text"] == expected
         assert client.generate_stream(max_new_tokens=4)[-1]["generated_text"] == expected
+        assert all(captured[shape] is replay for shape, replay in graphs.replays.items())
+
+
+def test_the_server_samples_by_top_p_from_a_bfloat16_model_on_tensor_cores():
+    """Rounding decides near ties, so stock judges the tokens that were drawn."""
+    stock = byte_model(num_attention_heads=2, num_key_value_heads=1, head_dim=64, num_hidden_layers=1).bfloat16()
+    with serving(on_card(stock, max_batch_tokens=16, max_sequences=1, block_size=16)) as client:
+        tokens = client.generate(do_sample=True, top_p=0.5, seed=3, max_new_tokens=8, details=True)["details"]["tokens"]
         assert has_graphs(client.model)
+    prompt, drawn = TOKENIZER("Hello").input_ids, [token["id"] for token in tokens]
+    chances = stock.float()(torch.tensor([prompt + drawn])).logits[0, len(prompt) - 1 : -1].softmax(-1)
+    own = chances[range(len(drawn)), drawn]
+    # A few roundings of bfloat16 move a chance by up to a fifth.
+    assert (chances * (chances > 1.2 * own[:, None])).sum(-1).max() < 0.5
+    assert (own < chances.amax(-1)).any()
