@@ -37,13 +37,20 @@ struct Batch {
   int num_tokens, num_seqs, max_query_len;
 };
 
+// An RMSNorm over each head, before the rotation. The weight starts on a 16-byte boundary, or is null for no norm.
+struct HeadNorm {
+  const void* weight;
+  float weight_offset, eps;
+};
+
 struct WriteKvArgs {
   Heads query, key, value;
   Cache cache;
   Batch batch;
   const float *cos, *sin;  // [num_tokens, num_angles]. On 16-byte boundaries if `num_angles` is a multiple of 4.
-  int num_angles;          // With none, the query is left alone.
-  void* rotated_query;     // Contiguous.
+  int num_angles;
+  HeadNorm query_norm, key_norm;
+  void* rotated_query;  // Contiguous, or null to leave the query alone.
 };
 
 // See `AttentionParams` in Python. Zero or null turns a part off, but no window or chunk is one of INT32_MAX positions.
@@ -59,8 +66,9 @@ struct AttentionArgs {
   Cache cache;
   Batch batch;
   Scoring scoring;
-  void* output;      // Contiguous.
-  float* workspace;  // As long as `attention_workspace_floats` says.
+  int64_t max_pairs;  // A prompt chunk whose queries times its context come to more is left out, output and all.
+  void* output;       // Contiguous.
+  float* workspace;   // As long as `attention_workspace_floats` says.
 };
 
 struct CopyBlocksArgs {
@@ -98,6 +106,27 @@ struct ActivateArgs {
   Rows hidden, factor;  // The factor may be null.
   Activation activation;
   void* output;  // Contiguous.
+};
+
+constexpr int kMaxLinearParts = 3;
+
+struct LinearPart {
+  Rows weight;       // A row for each output.
+  const void* bias;  // May be null.
+  int out_features;  // 0 for a part that is not used.
+};
+
+// Up to 32 rows of float16, or from sm_80 of bfloat16.
+// Their width is a multiple of 8, and they and the weights' rows start on 16-byte boundaries.
+struct LinearArgs {
+  RowShape shape;  // Of `hidden`.
+  Rows hidden;
+  LinearPart parts[kMaxLinearParts];  // Their results lie side by side.
+  bool is_gated;                      // Then there is one result: the activation of the first, times the second.
+  Activation activation;
+  void* output;
+  int64_t output_stride;
+  bool is_output_float32;
 };
 
 // [num_experts, out_features, in_features]. One of the last two strides is 1.
@@ -176,6 +205,7 @@ void attention(Stream stream, const AttentionArgs& args);
 void copy_blocks(Stream stream, const CopyBlocksArgs& args);
 void norm(Stream stream, const NormArgs& args);
 void activate(Stream stream, const ActivateArgs& args);
+void linear(Stream stream, const LinearArgs& args);
 void grouped_linear(Stream stream, const GroupedLinearArgs& args);
 void quantized_linear(Stream stream, const QuantizedLinearArgs& args);
 void dequantize(Stream stream, const DequantizeArgs& args);

@@ -58,12 +58,21 @@ void unpack(py::handle source, QuantizedWeights& w) {
                 w.group_size);
 }
 
+void unpack(py::handle source, HeadNorm& n) { unpack_fields(source, n.weight, n.weight_offset, n.eps); }
+void unpack(py::handle source, LinearPart& p) { unpack_fields(source, p.weight, p.bias, p.out_features); }
+
+void unpack(py::handle source, LinearArgs& a) {
+  unpack_fields(source, a.shape, a.hidden, a.parts[0], a.parts[1], a.parts[2], a.is_gated, a.activation, a.output,
+                a.output_stride, a.is_output_float32);
+}
+
 void unpack(py::handle source, WriteKvArgs& a) {
-  unpack_fields(source, a.query, a.key, a.value, a.cache, a.batch, a.cos, a.sin, a.num_angles, a.rotated_query);
+  unpack_fields(source, a.query, a.key, a.value, a.cache, a.batch, a.cos, a.sin, a.num_angles, a.query_norm, a.key_norm,
+                a.rotated_query);
 }
 
 void unpack(py::handle source, AttentionArgs& a) {
-  unpack_fields(source, a.query, a.cache, a.batch, a.scoring, a.output, a.workspace);
+  unpack_fields(source, a.query, a.cache, a.batch, a.scoring, a.max_pairs, a.output, a.workspace);
 }
 
 void unpack(py::handle source, CopyBlocksArgs& a) {
@@ -132,11 +141,13 @@ PYBIND11_MODULE(_cuda, module) {
   export_launcher(module, "copy_blocks", copy_blocks);
   export_launcher(module, "norm", norm);
   export_launcher(module, "activate", activate);
+  export_launcher(module, "linear", linear);
   export_launcher(module, "grouped_linear", grouped_linear);
   export_launcher(module, "quantized_linear", quantized_linear);
   export_launcher(module, "dequantize", dequantize);
   export_launcher(module, "gated_delta_rule", gated_delta_rule);
   export_launcher(module, "pick", pick);
+  module.def("compiled_arch", [](int device) { return device_info(device).compiled_arch; });
   module.def("attention_workspace_floats",
              [](int device, py::handle query, py::handle cache, py::handle batch, py::handle scoring) {
                return attention_workspace_floats(device, unpacked<Heads>(query), unpacked<Cache>(cache),

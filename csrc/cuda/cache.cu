@@ -9,14 +9,14 @@ namespace hf_paged::cuda {
 void write_kv(Stream stream, const WriteKvArgs& args) {
   constexpr int kRotaryPack = 4;  // Half a head is a multiple of 4 features, though half its rotated part may not be.
   const int pack = args.num_angles % kRotaryPack == 0 ? kRotaryPack : 1;
-  const int token_threads = args.cache.is_int8 ? written_heads(args) * kWarpSize : written_features(args) / pack;
-  const dim3 grid(args.batch.num_tokens, ceil_div(token_threads, kCacheThreads));
+  const dim3 grid(args.batch.num_tokens, ceil_div(written_heads(args) * kWarpSize, kCacheThreads));
   const auto kernel = with_element_type(args.cache.dtype, [&](auto zero) {
     using T = decltype(zero);
-    if (args.cache.is_int8) return pack == 1 ? &write_int8_kv_kernel<T, 1> : &write_int8_kv_kernel<T, kRotaryPack>;
-    return pack == 1 ? &write_kv_kernel<T, 1> : &write_kv_kernel<T, kRotaryPack>;
+    if (args.cache.is_int8)
+      return pack == 1 ? &write_kv_kernel<T, int8_t, 1> : &write_kv_kernel<T, int8_t, kRotaryPack>;
+    return pack == 1 ? &write_kv_kernel<T, T, 1> : &write_kv_kernel<T, T, kRotaryPack>;
   });
-  launch("write_kv", kernel, {grid, kCacheThreads}, stream, args);
+  launch("write_kv", kernel, {grid, kCacheThreads, 0, kStartsEarly}, stream, args);
 }
 
 void copy_blocks(Stream stream, const CopyBlocksArgs& args) {

@@ -61,6 +61,15 @@ class Ops(ABC):
         All three are `[num_tokens, heads, key_dim or value_dim]`, in `blocks.dtype_of(layer)`.
         """
 
+    def norm_and_write_kv(
+        self, query: Tensor, key: Tensor, value: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch,
+        rope: Rope | None, query_norm: Norm | None, key_norm: Norm | None,
+    ) -> Tensor:  # fmt: skip
+        """`write_kv`, after a norm over each head of the query and of the key."""
+        query = query if query_norm is None else self.norm(query, query_norm)
+        key = key if key_norm is None else self.norm(key, key_norm)
+        return self.write_kv(query, key, value, blocks, layer, batch, rope)
+
     @abstractmethod
     def read_kv(self, blocks: KVBlocks, layer: int, slots: Tensor) -> tuple[Tensor, Tensor]:
         """Copies of the keys and values in these int64 slots, as `[len(slots), num_kv_heads, key_dim or value_dim]`."""
@@ -70,6 +79,10 @@ class Ops(ABC):
         self, query: Tensor, blocks: KVBlocks, layer: int, batch: AttentionBatch, params: AttentionParams
     ) -> Tensor:
         """Causal attention of `[num_tokens, num_heads, key_dim]` queries: `[num_tokens, num_heads, value_dim]`."""
+
+    def is_long_chunk(self, num_queries: int, context_len: int) -> bool:
+        """Whether attention gains more by finding this chunk in `AttentionBatch.long_chunks` than a step by a graph."""
+        return False
 
     def copy_blocks(self, blocks: KVBlocks, pairs: Tensor) -> None:
         """Copy in every layer. `pairs` is int32 `[n, 2]`, source then target; no target is also a source."""
@@ -106,6 +119,18 @@ class Ops(ABC):
             for rows in (slice(start, start + step) for start in range(0, len(weight), step))
         ]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+
+    def linears(self, hidden: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
+        """Each one's `linear` of the same input. The results may be slices of one tensor."""
+        return [self.linear(hidden, linear) for linear in linears]
+
+    def gated_linear(self, hidden: Tensor, gate: Linear, up: Linear, activation: Activation) -> Tensor:
+        gates, factors = self.linears(hidden, (gate, up))
+        return self.activate(gates, activation, factors)
+
+    def max_grouped_rows(self, experts: Linear) -> int:
+        """The most rows that `grouped_linear` multiplies without waiting for the device, as a graph needs it to."""
+        return 0
 
     def grouped_linear(self, hidden: Tensor, group_starts: Tensor, experts: Linear) -> Tensor:
         """Expert `e` multiplies rows `group_starts[e]:group_starts[e + 1]` of `hidden`. `group_starts` is int32."""

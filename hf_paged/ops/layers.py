@@ -1,7 +1,6 @@
 """Running described layers one operation at a time. This defines what a description means, for every backend."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -27,34 +26,78 @@ if TYPE_CHECKING:
     from hf_paged.ops.interface import Ops
 
 
+# Some linears' products with the same rows.
+Project = Callable[[Tensor, Sequence[Linear]], Sequence[Tensor]]
+
+
 def run_layers(
     ops: "Ops", layers: Sequence[Layer], hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch,
     ropes: Sequence[Rope | None], rows: Tensor | None, adapters: AdapterBatch | None = None,
 ) -> Tensor:  # fmt: skip
-    def multiply(inputs: Tensor, linear: Linear) -> Tensor:
-        return add_adapters(ops.linear, ops.linear(inputs, linear), inputs, linear, chosen)
+    def project(inputs: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
+        pairs = zip(ops.linears(inputs, linears), linears, strict=True)
+        return [add_adapters(ops.linear, output, inputs, linear, chosen) for output, linear in pairs]
 
-    chosen = adapters or AdapterBatch()
+    chosen, residual = adapters or AdapterBatch(), _ResidualStream(ops, hidden)
     with without_autocast(hidden.device):  # It would round what the operations keep in float32.
         for layer, rope in zip(layers, ropes, strict=True):
-            normed = _norm(ops, hidden, layer.attention_norms.before)
-            attended = _attend(ops, multiply, layer.attention, normed, blocks, batch, rope)
-            total = _add_to_residual(ops, layer, layer.attention_norms, attended, hidden)
-            normed = _norm(ops, hidden if layer.is_parallel else total, layer.mlp_norms.before)
-            if isinstance(layer.mlp, Experts):
-                mixed = _run_experts(ops, layer.mlp, normed)
+            mlp, normed = layer.mlp, residual.normed(layer.attention_norms.before)
+            attended = _attend(ops, project, layer.attention, normed, blocks, batch, rope)
+            if layer.is_parallel:
+                normed = residual.normed(layer.mlp_norms.before)
+            residual.add(attended, layer, layer.attention_norms)
+            if not layer.is_parallel:
+                normed = residual.normed(layer.mlp_norms.before)
+            if isinstance(mlp, Experts):
+                mixed = _run_experts(ops, mlp, normed)
             else:
-                mixed = run_mlp(ops, layer.mlp, normed, multiply)
-            hidden = _add_to_residual(ops, layer, layer.mlp_norms, mixed, total)
+                is_adapted = any(linear and linear.adapters for linear in (mlp.gate, mlp.up, mlp.down))
+                mixed = run_mlp(ops, mlp, normed, project if is_adapted else None)
+            residual.add(mixed, layer, layer.mlp_norms)
+        hidden = residual.total()
     return hidden if rows is None else hidden.index_select(0, rows)
 
 
-def run_mlp(ops: "Ops", mlp: MLP, hidden: Tensor, multiply: Multiply | None = None) -> Tensor:
-    multiply = multiply or ops.linear
-    up = multiply(hidden, mlp.up)
+class _ResidualStream:
+    """A sum waits for the norm that follows it, since one kernel does both."""
+
+    def __init__(self, ops: "Ops", hidden: Tensor) -> None:
+        self._ops, self._hidden = ops, hidden
+        self._addend: Tensor | None = None
+
+    def add(self, result: Tensor, layer: Layer, norms: SublayerNorms) -> None:
+        result = _norm(self._ops, layer.all_reduce(result) if layer.all_reduce else result, norms.after)
+        if layer.residual_scale == 1:
+            self._hidden, self._addend = self.total(), result
+        else:
+            self._hidden = self.total().add(result, alpha=layer.residual_scale)
+        if norms.after_sum:
+            self._hidden = self.normed(norms.after_sum)
+
+    def normed(self, norm: Norm | None) -> Tensor:
+        if self._addend is None or norm is None:
+            return _norm(self._ops, self.total(), norm)
+        normed, self._hidden = self._ops.add_norm(self._addend, self._hidden, norm)
+        self._addend = None
+        return normed
+
+    def total(self) -> Tensor:
+        if self._addend is not None:
+            self._hidden, self._addend = self._hidden + self._addend, None
+        return self._hidden
+
+
+def run_mlp(ops: "Ops", mlp: MLP, hidden: Tensor, project: Project | None = None) -> Tensor:
+    """`project` takes the place of the plain products."""
+    multiply = project or ops.linears
     if mlp.gate is None:
-        return multiply(ops.activate(up, mlp.activation), mlp.down)
-    return multiply(ops.activate(multiply(hidden, mlp.gate), mlp.activation, up), mlp.down)
+        inner = ops.activate(multiply(hidden, [mlp.up])[0], mlp.activation)
+    elif project is None:
+        inner = ops.gated_linear(hidden, mlp.gate, mlp.up, mlp.activation)
+    else:
+        gate, up = project(hidden, [mlp.gate, mlp.up])
+        inner = ops.activate(gate, mlp.activation, up)
+    return multiply(inner, [mlp.down])[0]
 
 
 def mix_experts(
@@ -76,19 +119,21 @@ def _run_experts(ops: "Ops", experts: Experts, hidden: Tensor) -> Tensor:
     weights, expert_ids = ops.logits(hidden, experts.router).softmax(-1).topk(experts.top_k)
     if experts.renormalize:
         weights = weights / weights.sum(-1, keepdim=True)
-    return mix_experts(
-        ops, hidden, expert_ids, weights, len(experts.router.weight), partial(run_mlp, ops, experts.mlps)
-    )
+
+    def expert_mlp(rows: Tensor, multiply: Multiply) -> Tensor:
+        return run_mlp(ops, experts.mlps, rows, lambda inputs, linears: [multiply(inputs, x) for x in linears])
+
+    return mix_experts(ops, hidden, expert_ids, weights, len(experts.router.weight), expert_mlp)
 
 
 def _attend(
-    ops: "Ops", multiply: Multiply, attention: SelfAttention, hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch,
+    ops: "Ops", project: Project, attention: SelfAttention, hidden: Tensor, blocks: KVBlocks, batch: AttentionBatch,
     rope: Rope | None,
 ) -> Tensor:  # fmt: skip
     layer = attention.cache_layer
     key_dim, num_kv_heads = blocks.key_dims[layer], blocks.layers[layer].shape[1]
     width = key_dim + blocks.value_dim(layer)
-    parts: Sequence[Tensor] = [multiply(hidden, projection) for projection in attention.projections]
+    parts = project(hidden, attention.projections)
     if len(parts) != 3 or attention.interleaved:
         merged = parts[0] if len(parts) == 1 else torch.cat(list(parts), dim=1)
         if attention.interleaved:
@@ -98,14 +143,9 @@ def _attend(
             parts = merged.split([merged.shape[1] - both, key_width, both - key_width], dim=1)
     dims = key_dim, key_dim, width - key_dim
     query, key, value = (part.reshape(len(hidden), -1, dim) for part, dim in zip(parts, dims, strict=True))
-    query, key = _norm(ops, query, attention.query_norm), _norm(ops, key, attention.key_norm)
-    query = ops.write_kv(query, key, value, blocks, layer, batch, rope)
-    return multiply(ops.attention(query, blocks, layer, batch, attention.params).flatten(1), attention.output)
-
-
-def _add_to_residual(ops: "Ops", layer: Layer, norms: SublayerNorms, result: Tensor, residual: Tensor) -> Tensor:
-    result = _norm(ops, layer.all_reduce(result) if layer.all_reduce else result, norms.after)
-    return _norm(ops, residual.add(result, alpha=layer.residual_scale), norms.after_sum)
+    norms = attention.query_norm, attention.key_norm
+    query = ops.norm_and_write_kv(query, key, value, blocks, layer, batch, rope, *norms)
+    return project(ops.attention(query, blocks, layer, batch, attention.params).flatten(1), [attention.output])[0]
 
 
 def _norm(ops: "Ops", hidden: Tensor, norm: Norm | None) -> Tensor:

@@ -77,6 +77,8 @@ class AttentionBatch:
     block_tables: Tensor  # All tables, end to end.
     max_query_len: int
     plan: Any = None  # What the backend worked out at the first layer, for the others.
+    # Empty, or else every chunk that `Ops.is_long_chunk`: its first token, queries, context length and table start.
+    long_chunks: tuple[tuple[int, int, int, int], ...] = ()
 
 
 class AttentionParams(NamedTuple):

@@ -7,6 +7,7 @@ import torch
 from torch.nn import functional
 
 from hf_paged.ops.operands import AttentionParams, KVBlocks, Linear, Norm, Rope, StateBatch
+from tests.cuda.layer_contract import LayerContract
 from tests.cuda.quantized_contract import QuantizedContract
 from tests.ops.kernel_contract import (
     LONG_VARIANTS,
@@ -59,7 +60,7 @@ class AttentionCorners:
         case.step(a=1)
 
 
-class CudaContract(KernelContract, AttentionCorners, QuantizedContract):
+class CudaContract(KernelContract, AttentionCorners, LayerContract, QuantizedContract):
     """A subclass also supplies `capture(call)`, which returns the call's result and a function that replays it."""
 
     orders_ties = False
@@ -139,15 +140,15 @@ class CudaContract(KernelContract, AttentionCorners, QuantizedContract):
     @pytest.mark.parametrize("layout", WEIGHT_LAYOUTS)
     @pytest.mark.parametrize(("out_features", "in_features"), [(72, 40), (9, 35)])
     def test_a_graph_follows_new_groups(self, ops, device, capture, dtype, layout, out_features, in_features):
-        """There are many rows for three experts, and a graph must hold them too."""
-        hidden = randn(14, in_features, dtype=dtype).to(device)
+        hidden = randn(12, in_features, dtype=dtype).to(device)
         weight = randn(3, out_features, in_features, dtype=dtype, seed=1, scale=0.15).to(device)
         experts = Linear(WEIGHT_LAYOUTS[layout](weight), randn(3, out_features, dtype=dtype, seed=2).to(device))
-        starts = torch.tensor([0, 14, 14, 14], dtype=torch.int32, device=device)
+        assert ops.max_grouped_rows(experts) >= len(hidden)
+        starts = torch.tensor([0, 12, 12, 12], dtype=torch.int32, device=device)
         output, replay = capture(lambda: ops.grouped_linear(hidden, starts, experts))
         starts[1:3] = torch.tensor([3, 4])
         replay()
-        expected = map(dense_linear, hidden.split([3, 1, 10]), map(Linear, experts.weight, experts.bias))
+        expected = map(dense_linear, hidden.split([3, 1, 8]), map(Linear, experts.weight, experts.bias))
         assert_close(output, torch.cat(list(expected)), dtype)
 
     @pytest.mark.parametrize("strides", STRIDES)

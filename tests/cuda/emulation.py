@@ -19,6 +19,12 @@ EMULATOR = Path(__file__).parent / "emulator"
 LIBRARY_VARIABLE = "HF_PAGED_TEST_EMULATOR"
 
 
+@torch.library.impl("aten::mm.dtype", "CPU")
+def _mm_with_a_wider_result(left, right, out_dtype):
+    """Torch has this for CUDA only."""
+    return left.to(out_dtype) @ right.to(out_dtype)
+
+
 class Card(IntEnum):
     """The emulated devices. All but the last have two multiprocessors."""
 
@@ -50,7 +56,7 @@ class EmulatedOps(CudaOps):
 
     def __init__(self):
         self.library = os.environ.get(LIBRARY_VARIABLE) or build_emulated()
-        self.card, self.is_capturing = Card.SM80, False
+        self.card = Card.SM80
         self.switches = ctypes.CDLL(self.library)
         self.switches.count_launches.restype = self.switches.count_mma_instructions.restype = ctypes.c_int64
         self.switches.replay.restype = ctypes.c_char_p
@@ -67,9 +73,6 @@ class EmulatedOps(CudaOps):
 
     def _stream(self, device):
         return int(self.card), self.card + 1
-
-    def _is_capturing(self, device):
-        return self.is_capturing
 
     def _capability(self, device):
         return {Card.SM80: (8, 0), Card.SM75: (7, 5)}.get(self.card, (9, 0))
@@ -96,22 +99,18 @@ class EmulatedOps(CudaOps):
 
         Torch's own operations run at once and are not replayed. A new capture ends the former one.
         """
-        self._set_capturing(True)
+        self.switches.set_capturing(True)
         try:
             with _KeepTensors() as kept:
                 result = call()
         finally:
-            self._set_capturing(False)
+            self.switches.set_capturing(False)
 
         def replay(_alive=kept.tensors):
             if error := self.switches.replay():
                 raise RuntimeError(error.decode())
 
         return result, replay
-
-    def _set_capturing(self, on):
-        self.is_capturing = on
-        self.switches.set_capturing(on)
 
 
 class _KeepTensors(TorchFunctionMode):

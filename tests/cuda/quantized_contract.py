@@ -139,14 +139,15 @@ class QuantizedContract(QuantizedCorners):
         assert_close(ops.grouped_linear(hidden, starts, experts), expected_by_expert(hidden, counts, experts), dtype)
 
     def test_a_graph_follows_new_groups_of_quantized_experts(self, ops, device, capture):
-        hidden = randn(70, 32, dtype=torch.float16).to(device)
+        hidden = randn(64, 32, dtype=torch.float16).to(device)
         experts = quantized_linear("int4-groups", (2, 8, 32), torch.float16, device)
-        starts = torch.tensor([0, 70, 70], dtype=torch.int32, device=device)
+        assert ops.max_grouped_rows(experts) == len(hidden)
+        starts = torch.tensor([0, 64, 64], dtype=torch.int32, device=device)
         output, replay = capture(lambda: ops.grouped_linear(hidden, starts, experts))
         starts[1] = 5
         hidden.neg_()
         replay()
-        assert_close(output, expected_by_expert(hidden, [5, 65], experts), torch.float16)
+        assert_close(output, expected_by_expert(hidden, [5, 59], experts), torch.float16)
 
     @every_dtype
     @pytest.mark.parametrize(("block_size", "key_dim", "value_dim"), [(1, 8, 16), (2, 256, 40), (16, 24, 256)])

@@ -12,7 +12,9 @@ from hf_paged.ops.operands import KVBlocks, Linear
 from hf_paged.ops.selfcheck import HeadShape, find_mismatch
 from tests.cuda.cuda_contract import AttentionCorners, CudaContract
 from tests.cuda.emulation import Card
+from tests.cuda.layer_contract import FewRowsCorners
 from tests.cuda.quantized_contract import Int8Case, QuantizedCorners, every_scheme, quantized_linear
+from tests.ops.described_layers import FAMILIES, Model, random_layers
 from tests.ops.kernel_contract import WEIGHT_LAYOUTS, both_paths, dense_linear, random_norm
 from tests.ops.paged_case import PagedCase, assert_close, randn
 
@@ -34,7 +36,7 @@ class TestAmpere(CudaContract):
         return ops.capture
 
 
-class TestTuring(QuantizedCorners):
+class TestTuring(FewRowsCorners, QuantizedCorners):
     @pytest.fixture
     def ops(self, emulated_ops):
         return emulated_ops.on(Card.SM75)
@@ -151,6 +153,19 @@ def test_rowwise_operations_take_one_launch_each(emulated_ops):
     assert ops.count("launches", lambda: ops.add_norm(rows, rows, norm)) == 1
     assert ops.count("launches", lambda: ops.activate(rows, "silu", rows)) == 1
     assert ops.count("launches", lambda: ops.activate(rows, "gelu")) == 1
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "opt"])
+def test_a_layer_of_few_rows_takes_nine_launches(emulated_ops, family):
+    """Torch multiplies nothing, and makes the last layer's sum alone."""
+    shapes = FAMILIES[family]
+    model = Model(emulated_ops.layer_stack(random_layers(shapes, torch.bfloat16)), shapes, torch.bfloat16)
+    model.step({0: range(2)})
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        launches = emulated_ops.count("launches", lambda: model.step({0: range(2, 3)}))
+    calls = [event.name for event in profile.events()]
+    assert launches == (10 if family == "opt" else 9) * len(shapes)  # Only a gate's activation joins its matmul.
+    assert (calls.count("aten::linear"), calls.count("aten::add")) == (0, 1)
 
 
 def test_a_refused_launch_raises(emulated_ops):

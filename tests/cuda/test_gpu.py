@@ -1,9 +1,11 @@
 """The CUDA backend on a real card."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
-from hf_paged.ops.cuda import CudaOps
+from hf_paged.ops.cuda import CudaOps, long_chunks
 from hf_paged.ops.operands import KVBlocks
 from tests.cuda.cuda_contract import CudaContract
 from tests.ops.paged_case import PagedCase, randn
@@ -42,6 +44,34 @@ def test_a_step_of_a_large_model_on_a_side_stream(ops, device, kv_heads):
         case.fill("b", 1000)
         case.step(a=1, b=300, c=513)
         case.step(a=1, b=1, c=1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options", "goes_to_torch"),
+    [
+        (torch.bfloat16, {}, True),
+        (torch.float16, {"head_dim": 256, "block_size": 1, "window": 5000}, True),
+        (torch.float16, {"window": 1500}, False),
+        (torch.float16, {"sinks": True}, False),
+        (torch.float16, {"value_dim": 32}, False),
+        (torch.float32, {}, False),
+    ],
+)
+def test_long_chunks_beside_short_ones(ops, device, monkeypatch, dtype, options, goes_to_torch):
+    case = PagedCase(ops, device, dtype, **{"heads": 2, "kv_heads": 1, "head_dim": 64, "num_slots": 8192} | options)
+    case.fill("a", 3000)
+    attend, torch_attend = ops.attention, Mock(wraps=long_chunks.attend)
+
+    def attend_knowing_the_chunks(query, blocks, layer, batch, params):
+        columns = batch.query_starts[:-1], batch.query_starts.diff(), batch.context_lens, batch.table_starts
+        batch.long_chunks = tuple(tuple(x) for x in torch.stack(columns, 1).tolist() if ops.is_long_chunk(*x[1:3]))
+        assert len(batch.long_chunks) == 2
+        return attend(query, blocks, layer, batch, params)
+
+    monkeypatch.setattr(ops, "attention", attend_knowing_the_chunks)
+    monkeypatch.setattr(long_chunks, "attend", torch_attend)
+    case.step(b=1, a=1101, c=30, d=2050)
+    assert torch_attend.called == (goes_to_torch and torch.cuda.get_device_capability() >= (8, 0))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA cards")

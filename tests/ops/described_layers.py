@@ -1,7 +1,7 @@
 """Random layers in the shapes of several families, and a model that runs a stack of them on its own cache."""
 
-import dataclasses
 import itertools
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -12,7 +12,7 @@ from tests.ops.paged_case import make_batch, randn, rope_at
 BLOCK_SIZE = 16
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class Shape:
     """By default, LLaMA's."""
 
@@ -41,6 +41,37 @@ class Shape:
     num_experts: int = 0
     top_k: int = 2
     renormalize: bool = True
+
+
+LLAMA = [Shape()] * 2
+OPT = Shape(kv_heads=6, rotary_dim=0, gated=False, activation="relu", biased=True)
+GEMMA = Shape(activation="gelu_tanh", norms=("before", "after"), head_norms=True, weight_offset=1.0, soft_cap=3.0)
+RAGGED = Shape(width=37, heads=3, kv_heads=1, key_dim=24, value_dim=8, rotary_dim=10, mlp_width=51, head_norms=True)
+FAMILIES = {
+    "llama": LLAMA,
+    "ragged": [RAGGED, replace(RAGGED, layout="transposed-sliced", merged=True, biased=True)],
+    "opt": [OPT] * 2,
+    "opt-350m": [replace(OPT, norms=("after_sum",))] * 2,
+    "gemma": [replace(GEMMA, window=21), GEMMA, replace(GEMMA, window=5)],
+    "qwen3": [Shape(head_norms=True)] * 2,
+    "phi3": [Shape(merged=True, rotary_dim=12)] * 2,
+    "granite": [Shape(residual_scale=0.22)] * 2,
+    "gpt2": [replace(OPT, activation="gelu_tanh", layout="transposed", merged=True)] * 2,
+    "neox": [replace(OPT, activation="gelu", rotary_dim=4, merged=True, interleaved=True, is_parallel=True)] * 2,
+    "unlike": [
+        Shape(heads=2, kv_heads=1, key_dim=8, value_dim=8, rotary_dim=8, mlp_width=24, layout="sliced", chunk=24),
+        Shape(heads=4, kv_heads=4, key_dim=48, value_dim=32, mlp_width=300, merged=True, interleaved=True),
+        Shape(rotary_dim=0, sinks_and_alibi=True, norms=()),
+    ],
+}
+MIXTURES = {
+    "mixtral": [Shape(num_experts=8, mlp_width=72, merged=True)] * 2,
+    "mixed": [Shape(num_experts=37, top_k=5, mlp_width=24, renormalize=False), Shape()],
+    "transposed": [
+        replace(RAGGED, num_experts=3, layout="transposed", merged=True, biased=True, norms=("before", "after")),
+        replace(RAGGED, num_experts=2, top_k=1, gated=False, is_parallel=True, residual_scale=0.5),
+    ],
+}
 
 
 def random_layer(shape, dtype, index):
@@ -94,19 +125,25 @@ def map_linears(change, description):
     return description
 
 
-def in_float32(description):
+def moved(description, target):
+    """To a device or a dtype."""
     if isinstance(description, tuple | list):
-        return getattr(description, "_make", tuple)(map(in_float32, description))
-    return description.float() if torch.is_tensor(description) else description
+        return getattr(description, "_make", tuple)(moved(part, target) for part in description)
+    return description.to(target) if torch.is_tensor(description) else description
+
+
+def in_float32(description):
+    return moved(description, torch.float32)
 
 
 class Model:
     """A stack with its own cache. Sequence `s` has the blocks from `8 * s`, and the same inputs in every model."""
 
-    def __init__(self, stack, shapes, dtype, compute_dtype=None):
+    def __init__(self, stack, shapes, dtype, compute_dtype=None, device="cpu"):
+        self.device = device
         self.stack, self.shapes, self.dtype, self.compute_dtype = stack, shapes, dtype, compute_dtype or dtype
         sizes = [(32, shape.kv_heads, BLOCK_SIZE, shape.key_dim + shape.value_dim) for shape in shapes]
-        layers = [torch.full(size, torch.nan, dtype=self.compute_dtype) for size in sizes]
+        layers = [torch.full(size, torch.nan, dtype=self.compute_dtype, device=device) for size in sizes]
         self.blocks = KVBlocks(layers, [shape.key_dim for shape in shapes])
 
     def step(self, ranges, rows=None):
@@ -116,9 +153,11 @@ class Model:
         inputs = [randn(128, width, dtype=self.dtype, seed=100 + seq)[new] for seq, new in ranges.items()]
         ropes = [rope_at(positions, shape.rotary_dim) if shape.rotary_dim else None for shape in self.shapes]
         rows = None if rows is None else torch.tensor(rows, dtype=torch.int32)
-        return self.stack(
-            torch.cat(inputs).to(self.compute_dtype), self.blocks, make_batch(spans, BLOCK_SIZE), ropes, rows
+        hidden, batch = (
+            torch.cat(inputs).to(self.device, self.compute_dtype),
+            make_batch(spans, BLOCK_SIZE, self.device),
         )
+        return self.stack(hidden, self.blocks, batch, *moved((ropes, rows), self.device))
 
     def run(self):
         """Steps that want no rows, some rows and all rows."""

@@ -10,10 +10,9 @@ from hf_paged.ops import layers as op_by_op
 from hf_paged.ops.cpu import CpuOps
 from hf_paged.ops.operands import AdapterBatch, Linear, LowRank
 from hf_paged.ops.reference import ReferenceOps
-from tests.ops.described_layers import Model, Shape, in_float32, map_linears, random_layers
+from tests.ops.described_layers import FAMILIES, Model, Shape, in_float32, map_linears, random_layers
 from tests.ops.kernel_contract import every_dtype
 from tests.ops.paged_case import assert_close, randn
-from tests.ops.test_cpu_layer_stack import FAMILIES
 from tests.ops.test_cpu_memory import fenced
 
 RANKS = {"one": 1, "odd": 19, "whole": 16}

@@ -12,38 +12,19 @@ from hf_paged.ops.cpu import CpuOps
 from hf_paged.ops.cpu.layer_stack import CpuLayerStack
 from hf_paged.ops.operands import AttentionParams, KVBlocks, Linear, Norm
 from hf_paged.ops.reference import ReferenceOps
-from tests.ops.described_layers import BLOCK_SIZE, Model, Shape, in_float32, random_layers
+from tests.ops.described_layers import (
+    BLOCK_SIZE,
+    FAMILIES,
+    LLAMA,
+    MIXTURES,
+    OPT,
+    Model,
+    Shape,
+    in_float32,
+    random_layers,
+)
 from tests.ops.kernel_contract import every_dtype
 from tests.ops.paged_case import assert_close, make_batch, randn, rope_at
-
-LLAMA = [Shape()] * 2
-OPT = Shape(kv_heads=6, rotary_dim=0, gated=False, activation="relu", biased=True)
-GEMMA = Shape(activation="gelu_tanh", norms=("before", "after"), head_norms=True, weight_offset=1.0, soft_cap=3.0)
-RAGGED = Shape(width=37, heads=3, kv_heads=1, key_dim=24, value_dim=8, rotary_dim=10, mlp_width=51, head_norms=True)
-FAMILIES = {
-    "llama": LLAMA,
-    "ragged": [RAGGED, replace(RAGGED, layout="transposed-sliced", merged=True, biased=True)],
-    "opt": [OPT] * 2,
-    "opt-350m": [replace(OPT, norms=("after_sum",))] * 2,
-    "gemma": [replace(GEMMA, window=21), GEMMA, replace(GEMMA, window=5)],
-    "phi3": [Shape(merged=True, rotary_dim=12)] * 2,
-    "granite": [Shape(residual_scale=0.22)] * 2,
-    "gpt2": [replace(OPT, activation="gelu_tanh", layout="transposed", merged=True)] * 2,
-    "neox": [replace(OPT, activation="gelu", rotary_dim=4, merged=True, interleaved=True, is_parallel=True)] * 2,
-    "unlike": [
-        Shape(heads=2, kv_heads=1, key_dim=8, value_dim=8, rotary_dim=8, mlp_width=24, layout="sliced", chunk=24),
-        Shape(heads=4, kv_heads=4, key_dim=48, value_dim=32, mlp_width=300, merged=True, interleaved=True),
-        Shape(rotary_dim=0, sinks_and_alibi=True, norms=()),
-    ],
-}
-MIXTURES = {
-    "mixtral": [Shape(num_experts=8, mlp_width=72, merged=True)] * 2,
-    "mixed": [Shape(num_experts=37, top_k=5, mlp_width=24, renormalize=False), Shape()],
-    "transposed": [
-        replace(RAGGED, num_experts=3, layout="transposed", merged=True, biased=True, norms=("before", "after")),
-        replace(RAGGED, num_experts=2, top_k=1, gated=False, is_parallel=True, residual_scale=0.5),
-    ],
-}
 
 
 def native_model(ops, shapes, dtype):

@@ -85,6 +85,7 @@ __device__ __forceinline__ bool find_work(const AttentionParams& params, Work& w
   }
   const int num_queries = query_len(batch, work.seq), context_len = batch.context_lens[work.seq];
   if ((num_queries == 1) != params.decode) return false;
+  if (!params.decode && static_cast<int64_t>(num_queries) * context_len > params.max_pairs) return false;
 
   work.table = batch.block_tables + batch.table_starts[work.seq];
   work.group_size = params.group_size;

@@ -1,14 +1,17 @@
 """The structs of csrc/cuda/api.h as tuples of their fields, and the alignment that they promise."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
 
-from hf_paged.ops.operands import DTYPES, AttentionBatch, AttentionParams, KVBlocks
+from hf_paged.ops.operands import DTYPES, Activation, AttentionBatch, AttentionParams, KVBlocks, Linear, Norm
 from hf_paged.ops.quantized import QuantizedWeight
 
 ALIGNMENT = 16  # Bytes: the kernels' widest access.
+ACTIVATIONS = get_args(Activation)
+LINEAR_PARTS = 3
 _NO_LIMIT = 2**31 - 1  # As a window or a chunk.
 
 Fields = tuple[Any, ...]
@@ -17,6 +20,11 @@ Fields = tuple[Any, ...]
 def is_aligned(tensor: Tensor, *steps: int) -> bool:
     """Whether the tensor starts on a boundary, and each of these numbers of elements leads to another."""
     return not tensor.data_ptr() % ALIGNMENT and not any(step * tensor.element_size() % ALIGNMENT for step in steps)
+
+
+def has_aligned_rows(matrix: Tensor) -> bool:
+    """Whether each row is dense, and starts and ends on a boundary."""
+    return matrix.stride(1) == 1 and is_aligned(matrix, matrix.stride(0), matrix.shape[1])
 
 
 def aligned(tensor: Tensor) -> Tensor:
@@ -61,6 +69,15 @@ def rows(tensor: Tensor | None) -> Fields:
 
 def row_shape(tensor: Tensor) -> Fields:
     return DTYPES.index(tensor.dtype), *tensor.shape
+
+
+def head_norm(norm: Norm | None) -> Fields:
+    return (0, 0.0, 0.0) if norm is None else (address(norm.weight), norm.weight_offset, norm.eps)
+
+
+def linear_parts(linears: Sequence[Linear]) -> list[Fields]:
+    parts = [(rows(cast(Tensor, weight)), address(bias), len(weight)) for weight, bias, _ in linears]
+    return parts + [(rows(None), 0, 0)] * (LINEAR_PARTS - len(parts))
 
 
 def quantized_weights(weight: QuantizedWeight) -> Fields:

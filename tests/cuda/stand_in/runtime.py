@@ -40,7 +40,7 @@ class _Extension:
             self._card.add_work("launches", partial(function, *arguments))
             function(*arguments)
 
-        return function if name == "attention_workspace_floats" else launch
+        return function if name in ("attention_workspace_floats", "compiled_arch") else launch
 
 
 def _driver(card):
