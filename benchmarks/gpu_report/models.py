@@ -118,7 +118,7 @@ def step_profile(name: str) -> Rows:
         tasks = [Task([row % model.config.vocab_size], num_steps) for row in range(num_rows)]
         step_us = 1e6 * num_rows / _paged_speed(model, tasks)
         with _patched(model):
-            run_paged(model, tasks, 1)
+            _warm_up(model, tasks)
             with profile(activities=[ProfilerActivity.CPU, ProfilerActivity.CUDA]) as run:
                 run_paged(model, tasks, 1)
         spans = [
@@ -176,9 +176,15 @@ def _patched(model: Any) -> Iterator[None]:
 
 
 def _paged_speed(model: Any, tasks: list[Task]) -> float:
-    """Tokens a second. A first run captures the graphs, and leaves no prefixes behind."""
+    """Tokens a second."""
     with _patched(model):
-        run_paged(model, tasks, 1)
+        _warm_up(model, tasks)
         started = perf_counter()
         run_paged(model, tasks, 1)
         return _num_tokens(tasks) / (perf_counter() - started)
+
+
+def _warm_up(model: Any, tasks: list[Task]) -> None:
+    """A step's graph is captured when its shape comes again. The runs leave no prefixes behind."""
+    for _ in range(2):
+        run_paged(model, tasks, 1)

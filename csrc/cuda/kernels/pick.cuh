@@ -116,7 +116,7 @@ __device__ __forceinline__ uint64_t kept_weights(const RankedTokens& tokens, uin
 struct Share {
   float per_unit;
 
-  __device__ __forceinline__ explicit Share(uint64_t total) : per_unit(__fdividef(kShareUnits, total)) {}
+  __device__ __forceinline__ explicit Share(uint64_t total) { per_unit = __fdividef(kShareUnits, total); }
   __device__ __forceinline__ uint32_t operator()(float weight) const {
     return __float2uint_rn(weight * (kWeightUnits * per_unit));
   }
