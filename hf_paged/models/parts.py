@@ -92,11 +92,13 @@ def _once(module: nn.Module, identify: Callable[[], Any]) -> Any:
 
 def settings_of(module: nn.Module) -> tuple[tuple[str, Any], ...]:
     """Its public attributes that are plain numbers, strings or flags."""
-    return tuple(
-        item
-        for item in vars(module).items()
-        if type(item[1]) in _SCALARS and item[0][0] != "_" and item[0] not in _MODES
-    )
+    own = vars(module)
+    return tuple([(name, own[name]) for name in _public(tuple(own)) if type(own[name]) in _SCALARS])
+
+
+@cache
+def _public(names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if name[0] != "_" and name not in _MODES]
 
 
 _SCALARS = frozenset((int, float, bool, str, type(None)))

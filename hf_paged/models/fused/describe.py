@@ -166,12 +166,15 @@ def _matching(module: nn.Module, known: Iterable[Any], children: Iterable[str]) 
 def _check_code(module: nn.Module, words: frozenset[str]) -> None:
     if not is_stock(module):
         raise LookupError(f"{type(module).__name__} has a forward that is not transformers' own")
-    forward = stock_class(module).forward
-    names = set(names_in(forward))
-    unknown = [*names - words - module._modules.keys(), *_children(module).keys() - names]
-    unknown += [str(x) for x in unwrap(forward).__code__.co_consts if isinstance(x, float) and x not in (0, 1)]
-    if unknown:
+    if unknown := _unknown_words(stock_class(module).forward, words, tuple(module._modules), tuple(_children(module))):
         raise LookupError(f"{type(module).__name__} uses `{min(unknown)}` in a way that the fused path does not know")
+
+
+@cache
+def _unknown_words(forward: Any, words: frozenset[str], parts: tuple[str, ...], live: tuple[str, ...]) -> list[str]:
+    names = set(names_in(forward))
+    numbers = [str(x) for x in unwrap(forward).__code__.co_consts if isinstance(x, float) and x not in (0, 1)]
+    return [*names - words - set(parts), *set(live) - names, *numbers]
 
 
 def _setting(module: nn.Module, name: str, default: Any) -> Any:

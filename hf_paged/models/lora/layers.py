@@ -1,7 +1,6 @@
 """Finding a model's LoRA layers, and which adapters its rows may choose."""
 
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -69,14 +68,15 @@ class LoraLayers:
         """A plain linear or a LoRA layer. Raises LookupError for anything else."""
         return self.linears.get(module) or as_linear(module)
 
-    def within(self, module: nn.Module) -> Iterator[nn.Module]:
-        """`module.modules()`, with a LoRA layer's base layer in its place."""
-        if module in self.linears:
-            module = module.get_submodule("base_layer")
-        yield module
-        for child in module._modules.values():
-            if child is not None:
-                yield from self.within(child)
+    def within(self, module: nn.Module) -> list[nn.Module]:
+        """It and all modules inside it, with a LoRA layer's base layer in its place."""
+        found = [module]
+        for place, part in enumerate(found):
+            if part in self.linears:
+                found[place] = part = part.get_submodule("base_layer")
+            if part._modules:
+                found += [child for child in part._modules.values() if child is not None]
+        return found
 
     def check_choice(self, name: str) -> None:
         """Raises `Unsupported` if rows cannot choose their adapters, and ValueError for an unknown name."""
