@@ -19,7 +19,7 @@ def graph_key(model: "PagedModel") -> tuple[Any, ...] | None:
 
     Stock code can learn a step's values only from the device. If it waits for one, the capture fails.
     """
-    if model.rope_scaling or model.spec.states or not model.forward.is_unobserved:
+    if model.spec.states or model.plain_rope_length == 0 or not model.forward.is_unobserved:
         return None
     modules = list(model.lora.modules.values())
     weights = [x for part in modules + model.lora.parts for x in part._parameters.values() if x is not None]

@@ -30,7 +30,7 @@ class ModelInput:
     tail_sizes: list[int] = field(default_factory=lambda: [0] * 4)
     newest: Tensor | None = None  # What the step before has chosen, if the host does not know that yet.
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # Tokens given as embeddings, by first row.
-    rope_lengths: list[int] = field(default_factory=list)  # For each token, if the model needs it. See `rope`.
+    rope_lengths: list[int] = field(default_factory=list)  # For each token, if the step needs it. See `rope`.
     state_slots: list[int] = field(default_factory=list)  # For each sequence, if the model has states.
     wants_hidden_states: bool = False
     num_wanted: int | None = None  # Set if the step is padded for a graph: how many of its logits' rows are real.

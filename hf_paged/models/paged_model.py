@@ -20,7 +20,7 @@ from hf_paged.models.graph_key import graph_key
 from hf_paged.models.inspection import has_global_hooks, hook_ids, is_library_code, is_stock
 from hf_paged.models.lora.layers import LoraLayers
 from hf_paged.models.obstacles import check_for_obstacles
-from hf_paged.models.rope import combined, is_rotary, length_scaling, restarts_past_threshold
+from hf_paged.models.rope import combined, has_original_form, is_rotary, length_scaling, restarts_past_threshold
 from hf_paged.models.spec import CacheLayout, ModelSpec
 from hf_paged.models.structure import structure_of
 from hf_paged.models.tracing import trace
@@ -80,7 +80,11 @@ class PagedModel:
         text_config = module.config.get_text_config(decoder=True)
         self.context_length: int | None = getattr(text_config, "max_position_embeddings", None)
         self.max_positions = _max_positions(self.context_length, named)
-        self.rope_scaling = combined([x for part in self._modules if is_rotary(part) and (x := length_scaling(part))])
+        scalings = {part: x for part in self._modules if is_rotary(part) and (x := length_scaling(part))}
+        self.rope_scaling = combined(list(scalings.values()))
+        # Up to this length a step's RoPE goes by the positions alone. None if it always does.
+        lengths = (x.threshold if has_original_form(part) else 0 for part, x in scalings.items())
+        self.plain_rope_length = min(lengths, default=None)
         self.restart_length = None  # A sequence that grows to this length computes all its tokens again.
         if self.rope_scaling and restarts_past_threshold(module):
             self.restart_length = module.config.original_max_position_embeddings + 1
@@ -108,8 +112,9 @@ class PagedModel:
                     raise LookupError("it is not called once, from a list of layers")
                 attention, layer = named[call.module_name], named[path]
                 description = describe_layer(layer, attention, call, cache, self.lora)
-                weights = (x for part in self.lora.within(layer) for x in part._parameters.values() if x is not None)
-                if any(weight.is_floating_point() and weight.dtype != self.spec.dtype for weight in weights):
+                parts = self.lora.within(layer)
+                dtypes = {x.dtype for part in parts for x in part._parameters.values() if x is not None}
+                if any(dtype.is_floating_point and dtype != self.spec.dtype for dtype in dtypes):
                     raise LookupError("its weights have several dtypes")
                 previous, is_last = siblings._modules.get(str(index - 1)), index == len(siblings) - 1
                 # Someone's own loop over the layers may read or change the hidden states between them.
@@ -237,7 +242,7 @@ def _max_positions(limit: int | None, modules: dict[str, nn.Module]) -> int | No
         return None
     for path, module in modules.items():
         for name, table in chain(module._parameters.items(), module._buffers.items()):
-            is_table = table is not None and table.dim() == 2 and limit <= len(table) <= limit + 2
-            if is_table and any(word in f"{path}.{name}" for word in ("pos", "wpe")) and "post" not in path:
+            is_named = ("pos" in (whole := f"{path}.{name}") or "wpe" in whole) and "post" not in path
+            if is_named and table is not None and table.dim() == 2 and limit <= len(table) <= limit + 2:
                 return int(limit)
     return None

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from hf_paged.models.inspection import names_in
+from hf_paged.models.inspection import is_stock, names_in
+from hf_paged.models.mixins import stock_class
 from hf_paged.models.stand_in import StandIn
 from hf_paged.models.step import Step, current_step
 
@@ -50,10 +51,25 @@ def combined(scalings: list[LengthScaling]) -> LengthScaling | None:
     return scalings[0] if scalings else None
 
 
+def has_original_form(module: Any) -> bool:
+    """Whether a rotary module is an ordinary one up to its threshold: only transformers' decorator knows of lengths."""
+    is_plain = is_stock(module) and isinstance(module.rope_type, str) and "original_inv_freq" in module._buffers
+    return is_plain and {"rope_type", "config"}.isdisjoint(names_in(stock_class(module).forward))
+
+
 def restarts_past_threshold(model: Any) -> bool:
     """Phi-3 throws its cache away when a text outgrows the threshold, and computes all its tokens again."""
     methods = (vars(cls).get("prepare_inputs_for_generation") for cls in type(model).__mro__)
     return any("original_max_position_embeddings" in names_in(method) for method in methods if method)
+
+
+def _original_form(module: Any) -> Any:
+    """A copy that does not look at the positions on the host, so that a CUDA graph can hold it."""
+    twin = copy(module)
+    vars(twin)["rope_type"] = "default"
+    if module.rope_type == "longrope" or module.max_seq_len_cached > module.original_max_seq_len:
+        vars(twin)["_buffers"] = module._buffers | {"inv_freq": module.original_inv_freq}
+    return twin
 
 
 class Rotary(StandIn):
@@ -66,8 +82,10 @@ class Rotary(StandIn):
         # The module rounds its result to the dtype of `x`. The fused layers can use it as it was before that.
         widens = self._keeps_unrounded and x.dtype.itemsize < 4
         like = x.new_empty(0, dtype=torch.float32) if widens else x
-        if self._scaling:
+        if self._scaling and step.inputs.rope_lengths:
             result = self._by_regime(self._scaling, step, like, position_ids, args, kwargs)
+        elif self._scaling:
+            result = _original_form(self._module)(like, position_ids, *args, **kwargs)
         else:
             result = self._module(like, position_ids, *args, **kwargs)
         if not widens:

@@ -49,18 +49,13 @@ class Runner:
         last one from `newest`, an int32 vector on the device, at the sequence's `newest_row`.
         """
         names = list(dict.fromkeys([chunk.sequence.adapter for chunk in output.chunks])) or [None]
-        is_plain = output.num_tokens and not (embeddings or wants_hidden_states) and names == [None]
+        rope_lengths = _rope_lengths(model, output)
+        is_plain = output.num_tokens and not (embeddings or wants_hidden_states or rope_lengths) and names == [None]
         bucket = self._bucket(model, output) if is_plain and self.can_replay(model) else None
         step = pack(output, self.cache.layout.block_size, bucket, extra, names)
-        step.newest = newest
+        step.newest, step.rope_lengths = newest, rope_lengths
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
         step.loads = [(sequence.blocks.tolist(), sequence.past) for sequence in output.loads]
-        if model.rope_scaling:
-            step.rope_lengths = [
-                max(chunk.sequence.prefill_len, position + 1)
-                for chunk in output.chunks
-                for position in range(chunk.start, chunk.end + len(chunk.draft))
-            ]
         return self.execute(model, step)
 
     def capture_graphs(self, model: PagedModel, limits: Limits) -> None:
@@ -126,3 +121,15 @@ class Runner:
         for blocks, past in step.loads:
             self.cache.write(blocks, past)
         self.cache.prepare_states(step.num_states, step.state_copies, step.new_states)
+
+
+def _rope_lengths(model: PagedModel, output: SchedulerOutput[Any]) -> list[int]:
+    """Empty if the positions alone decide."""
+    if model.plain_rope_length is None:
+        return []
+    lengths = [
+        max(chunk.sequence.prefill_len, position + 1)
+        for chunk in output.chunks
+        for position in range(chunk.start, chunk.end + len(chunk.draft))
+    ]
+    return lengths if max(lengths, default=0) > model.plain_rope_length else []

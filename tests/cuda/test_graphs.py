@@ -10,11 +10,9 @@ import transformers
 from hf_paged import Request
 from hf_paged.runner.capture import CudaRecorder
 from tests.cuda.test_engine import any_card, on_card  # noqa: F401
-from tests.tiny import KINDS, assert_matches_stock, random_prompts, served, stock_model
+from tests.tiny import HYBRID_KINDS, KINDS, assert_matches_stock, random_prompts, served, stock_model
 
 LENGTH = {"max_new_tokens": 4, "min_new_tokens": 4}
-# Their RoPE or their states are set up on the host for each step.
-EAGER_KINDS = {"llama-dynamic-rope", "phi3-longrope", "qwen3_5_text", "qwen3_next", "lfm2", "bamba", "mamba"}
 QUICK_KINDS = ("gpt2", "olmo2", "mixtral")
 
 
@@ -36,7 +34,7 @@ def check_with_graphs(kind):
 def expected_shapes(kind):
     config = stock_model(kind).config
     has_few_experts = hasattr(config, "num_experts_per_tok") and kind not in ("deepseek_v3", "llama4_text")
-    return set() if kind in EAGER_KINDS else {(2, 2)} if has_few_experts else {(2, 2), (16, 15)}
+    return set() if kind in HYBRID_KINDS else {(2, 2)} if has_few_experts else {(2, 2), (16, 15)}
 
 
 @pytest.mark.cuda_emulated

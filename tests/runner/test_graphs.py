@@ -114,3 +114,14 @@ def test_steps_with_drafts_are_replayed():
     assert_matches_stock(stock, paged, [[5, 6, 7] * 4], max_new_tokens=40, min_new_tokens=40, sequence_bias=bias)
     assert paged.engine.stats().steps < 40
     assert (4, 4) in shapes_of(paged)
+
+
+@pytest.mark.parametrize("shape", ["llama-dynamic-rope", "phi3-longrope"])
+def test_rope_that_goes_by_the_length_is_replayed_up_to_its_threshold(shape):
+    stock, paged = model_pair(shape, speculation="off", **CONFIG)
+    paged(torch.tensor(random_prompts(30)))  # The module now holds the frequencies of a long text.
+    captured = with_graphs(paged)
+    assert_matches_stock(stock, paged, random_prompts(20), **LENGTH)
+    assert not captured
+    assert_matches_stock(stock, paged, random_prompts(12), max_new_tokens=8, min_new_tokens=8)
+    assert captured == [1]
