@@ -47,7 +47,7 @@ def most_grouped_tokens(module: Any, ops: Ops) -> int:
     except LookupError:
         return 0
     top_k = getattr(vars(module)["config"], "num_experts_per_tok", None) or _USUAL_TOP_K
-    return min(4 * len(linear.weight) for linear in linears) // top_k
+    return min(map(ops.max_grouped_rows, linears)) // top_k
 
 
 def as_expert_mlps(module: Any) -> MLP:

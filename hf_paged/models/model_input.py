@@ -28,6 +28,7 @@ class ModelInput:
     # Of the caller's extra values, the pairs of blocks to copy, the rows of `newest` to take, and the tokens that take
     # them, which are left out if they are the first ones.
     tail_sizes: list[int] = field(default_factory=lambda: [0] * 4)
+    long_chunks: tuple[tuple[int, int, int, int], ...] = ()  # As in `AttentionBatch`.
     newest: Tensor | None = None  # What the step before has chosen, if the host does not know that yet.
     embeddings: list[tuple[int, Tensor]] = field(default_factory=list)  # Tokens given as embeddings, by first row.
     rope_lengths: list[int] = field(default_factory=list)  # For each token, if the step needs it. See `rope`.
@@ -85,7 +86,9 @@ class ModelInput:
     @lazy_property
     def batch(self) -> AttentionBatch:
         _, _, slots, query_starts, context_lens, table_starts, _, _, tables = self._columns
-        return AttentionBatch(slots, query_starts, context_lens, table_starts, tables, self.max_query_len)
+        return AttentionBatch(
+            slots, query_starts, context_lens, table_starts, tables, self.max_query_len, long_chunks=self.long_chunks
+        )
 
     def adapter_batch(self) -> AdapterBatch:
         return AdapterBatch(self.adapter_names, self._columns[7] if len(self.adapter_names) > 1 else None)

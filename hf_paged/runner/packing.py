@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from hf_paged.models.model_input import ModelInput
+from hf_paged.ops.interface import Ops
 from hf_paged.runner.buckets import Bucket
 from hf_paged.scheduling.output import Chunk, SchedulerOutput
 
@@ -31,6 +32,18 @@ def is_decode(output: SchedulerOutput[Any]) -> bool:
     if sum([chunk.num_logits for chunk in output.chunks]) != output.num_tokens:
         return False
     return output.num_tokens == len(output.chunks) or all(chunk.end == chunk.start + 1 for chunk in output.chunks)
+
+
+def long_chunks(output: SchedulerOutput[Any], ops: Ops) -> tuple[tuple[int, int, int, int], ...]:
+    """As `AttentionBatch` has them, for a step without padding."""
+    found, first_token, table_start = [], 0, 0
+    for _, sequence, start, end, draft, _ in output.chunks if output.num_tokens > len(output.chunks) else ():
+        context_len = end + len(draft)
+        if ops.is_long_chunk(context_len - start, context_len):
+            found.append((first_token, context_len - start, context_len, table_start))
+        first_token += context_len - start
+        table_start += len(sequence.blocks)
+    return tuple(found)
 
 
 def pack(

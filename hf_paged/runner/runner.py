@@ -18,7 +18,7 @@ from hf_paged.runner.buckets import Bucket, all_buckets, decode_bucket, prompt_b
 from hf_paged.runner.capture import CudaRecorder
 from hf_paged.runner.graphs import StepGraphs
 from hf_paged.runner.kv_cache import PagedKVCache
-from hf_paged.runner.packing import is_decode, pack
+from hf_paged.runner.packing import is_decode, long_chunks, pack
 from hf_paged.scheduling.output import Limits, SchedulerOutput
 
 
@@ -49,11 +49,13 @@ class Runner:
         last one from `newest`, an int32 vector on the device, at the sequence's `newest_row`.
         """
         names = list(dict.fromkeys([chunk.sequence.adapter for chunk in output.chunks])) or [None]
-        rope_lengths = _rope_lengths(model, output)
-        is_plain = output.num_tokens and not (embeddings or wants_hidden_states or rope_lengths) and names == [None]
+        rope_lengths, long = _rope_lengths(model, output), long_chunks(output, self.ops)
+        is_plain = (
+            output.num_tokens and not (embeddings or wants_hidden_states or rope_lengths or long) and names == [None]
+        )
         bucket = self._bucket(model, output) if is_plain and self.can_replay(model) else None
         step = pack(output, self.cache.layout.block_size, bucket, extra, names)
-        step.newest, step.rope_lengths = newest, rope_lengths
+        step.newest, step.rope_lengths, step.long_chunks = newest, rope_lengths, long
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
         step.loads = [(sequence.blocks.tolist(), sequence.past) for sequence in output.loads]
         return self.execute(model, step)

@@ -49,6 +49,37 @@ def test_which_kinds_of_model_get_graphs(kind):
     assert check_with_graphs(kind) == expected_shapes(kind)
 
 
+def logprob_errors(stock, paged, *lengths):
+    """In 16 bits rounding decides near ties, so stock scores the tokens that the engine chose."""
+    errors, prompts = [], random_prompts(*lengths)
+    results = paged.engine.generate([Request(x, logprobs=True, max_new_tokens=4, eos_token_id=[]) for x in prompts])
+    for prompt, result in zip(prompts, results, strict=True):
+        [output] = result.outputs
+        logits = stock.float()(torch.tensor([prompt + output.token_ids])).logits[0, len(prompt) - 1 : -1]
+        errors.append(torch.tensor(output.logprobs) - logits.log_softmax(-1)[range(4), output.token_ids])
+    return torch.cat(errors).abs()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error:hf_paged")
+def test_bfloat16_experts_with_prompts_in_a_graph():
+    stock = stock_model("mixtral", intermediate_size=64).bfloat16()
+    paged = on_card(stock, speculation="off")
+    for lengths in ((20, 7), (9, 21), (3, 25)):
+        # Rounding can send a token to another expert, so a few errors may be large.
+        assert logprob_errors(stock, paged, *lengths).median() < 0.1
+    assert ((32, 16) in shapes_of(paged)) == (torch.cuda.get_device_capability()[0] in (9, 10))
+
+
+@pytest.mark.gpu
+def test_a_long_prompt_beside_a_short_one_runs_eagerly():
+    stock = stock_model(num_attention_heads=2, num_key_value_heads=1, head_dim=64, num_hidden_layers=1).half()
+    paged = on_card(stock, speculation="off", block_size=16)
+    for _ in range(2):
+        assert logprob_errors(stock, paged, 5, 1600).max() < 0.05
+    assert shapes_of(paged) == {(2, 2)}
+
+
 @pytest.mark.usefixtures("any_card")
 def test_under_autocast_a_graph_follows_the_weights():
     stock = stock_model(num_hidden_layers=1)

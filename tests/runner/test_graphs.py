@@ -125,3 +125,19 @@ def test_rope_that_goes_by_the_length_is_replayed_up_to_its_threshold(shape):
     assert not captured
     assert_matches_stock(stock, paged, random_prompts(12), max_new_tokens=8, min_new_tokens=8)
     assert captured == [1]
+
+
+def test_a_step_with_a_long_chunk_runs_eagerly_and_says_where_that_lies(monkeypatch):
+    stock, paged = model_pair(max_batch_tokens=16, **CONFIG)
+    ops, seen = paged.engine.snapshot().runner.ops, {}
+    attention = ops.attention
+
+    def watched(query, blocks, layer, batch, params):
+        seen[len(query)] = batch.long_chunks
+        return attention(query, blocks, layer, batch, params)
+
+    monkeypatch.setattr(ops, "is_long_chunk", lambda num_queries, context_len: num_queries > 5)
+    monkeypatch.setattr(ops, "attention", watched)
+    with_graphs(paged)
+    assert_matches_stock(stock, paged, random_prompts(5, 18), **LENGTH)
+    assert (seen[16], seen[8]) == (((5, 11, 11, 2),), ((1, 7, 18, 2),))
