@@ -13,6 +13,7 @@ import torch
 from hf_paged.ops.cpu import CpuOps
 from hf_paged.ops.operands import (
     AdapterBatch,
+    Adapters,
     AttentionBatch,
     AttentionParams,
     KVBlocks,
@@ -82,7 +83,7 @@ def measure_adapters(ops: CpuOps, blocks: KVBlocks, rank: int = 16) -> None:
     def adapt(linear: Linear) -> Linear:
         shapes = (rank, linear.weight.shape[1]), (len(linear.weight), rank)
         factors = {name: [Linear(torch.randn(shape) / 50, None) for shape in shapes] for name in names}
-        return linear._replace(adapters={name: (LowRank(a, b, 1.0),) for name, (a, b) in factors.items()})
+        return linear._replace(adapters=Adapters({name: (LowRank(a, b, 1.0),) for name, (a, b) in factors.items()}))
 
     stack = ops.layer_stack(map_linears(adapt, random_layers([SHAPE] * NUM_LAYERS, DTYPE)))
     for rows, used in ((1, 0), (1, 1), (32, 0), (32, 1), (32, 4), (128, 0), (128, 1), (128, 4)):

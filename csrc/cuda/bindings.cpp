@@ -2,6 +2,7 @@
 #include <pybind11/pybind11.h>
 
 #include "cuda/api.h"
+#include "cuda/low_rank.h"
 #include "cuda/pick.h"
 
 namespace hf_paged::cuda {
@@ -22,9 +23,8 @@ void unpack(py::handle source, Pointee*& field) {
 void unpack(py::handle source, DType& field) { field = static_cast<DType>(source.cast<int>()); }
 void unpack(py::handle source, Activation& field) { field = static_cast<Activation>(source.cast<int>()); }
 
-void unpack(py::handle source, std::vector<int>& field) {
-  for (py::handle item : source) field.push_back(item.cast<int>());
-}
+template <typename Item>
+void unpack(py::handle source, std::vector<Item>& field);
 
 template <typename... Fields>
 void unpack_fields(py::handle source, Fields&... fields);
@@ -108,6 +108,21 @@ void unpack(py::handle source, PickArgs& a) {
   unpack_fields(source, a.logits, a.num_rows, a.vocab_size, a.rows, a.newest, a.picks);
 }
 
+void unpack(py::handle source, TileTokensArgs& a) {
+  unpack_fields(source, a.choices, a.num_tokens, a.num_choices, a.tiles, a.num_tiles);
+}
+
+void unpack(py::handle source, AdaptedLinear& l) { unpack_fields(source, l.output, l.out_features, l.terms); }
+
+void unpack(py::handle source, AddAdaptersArgs& a) {
+  unpack_fields(source, a.shape, a.hidden, a.output_dtype, a.linears, a.tiles, a.num_tiles, a.workspace, a.max_rank);
+}
+
+template <typename Item>
+void unpack(py::handle source, std::vector<Item>& field) {
+  for (py::handle item : source) unpack(item, field.emplace_back());
+}
+
 template <typename... Fields>
 void unpack_fields(py::handle source, Fields&... fields) {
   const auto items = source.cast<py::tuple>();
@@ -147,6 +162,8 @@ PYBIND11_MODULE(_cuda, module) {
   export_launcher(module, "dequantize", dequantize);
   export_launcher(module, "gated_delta_rule", gated_delta_rule);
   export_launcher(module, "pick", pick);
+  export_launcher(module, "tile_tokens", tile_tokens);
+  export_launcher(module, "add_adapters", add_adapters);
   module.def("compiled_arch", [](int device) { return device_info(device).compiled_arch; });
   module.def("attention_workspace_floats",
              [](int device, py::handle query, py::handle cache, py::handle batch, py::handle scoring) {

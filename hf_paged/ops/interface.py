@@ -1,4 +1,5 @@
-"""What the engine asks of a backend. No operation changes its inputs, except for the cache and the states."""
+"""What the engine asks of a backend. No operation changes its inputs, except for the cache, the states and
+the products that adapters are added to."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,9 +11,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from hf_paged.ops.layers import run_layers, run_mlp
+from hf_paged.ops.low_rank import add_adapters
 from hf_paged.ops.operands import (
     MLP,
     Activation,
+    AdapterBatch,
     AttentionBatch,
     AttentionParams,
     KVBlocks,
@@ -127,6 +130,17 @@ class Ops(ABC):
     def gated_linear(self, hidden: Tensor, gate: Linear, up: Linear, activation: Activation) -> Tensor:
         gates, factors = self.linears(hidden, (gate, up))
         return self.activate(gates, activation, factors)
+
+    def add_adapters(
+        self, outputs: Sequence[Tensor], hidden: Tensor, linears: Sequence[Linear], batch: AdapterBatch
+    ) -> None:
+        """Add each token's own adapter, in place, to the linears' plain products of the `[rows, features]` `hidden`."""
+        for output, linear in zip(outputs, linears, strict=True):
+            add_adapters(self.linear, output, hidden, linear, batch)
+
+    def batches_adapters(self, linear: Linear) -> bool:
+        """Whether `add_adapters` serves this linear with no loop over the adapters and no wait, as a graph needs."""
+        return False
 
     def max_grouped_rows(self, experts: Linear) -> int:
         """The most rows that `grouped_linear` multiplies without waiting for the device, as a graph needs it to."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from hf_paged.ops.checks import without_autocast
-from hf_paged.ops.low_rank import Multiply, add_adapters
+from hf_paged.ops.low_rank import Multiply
 from hf_paged.ops.operands import (
     MLP,
     AdapterBatch,
@@ -35,8 +35,9 @@ def run_layers(
     ropes: Sequence[Rope | None], rows: Tensor | None, adapters: AdapterBatch | None = None,
 ) -> Tensor:  # fmt: skip
     def project(inputs: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
-        pairs = zip(ops.linears(inputs, linears), linears, strict=True)
-        return [add_adapters(ops.linear, output, inputs, linear, chosen) for output, linear in pairs]
+        outputs = ops.linears(inputs, linears)
+        ops.add_adapters(outputs, inputs, linears, chosen)
+        return outputs
 
     chosen, residual = adapters or AdapterBatch(), _ResidualStream(ops, hidden)
     with without_autocast(hidden.device):  # It would round what the operations keep in float32.

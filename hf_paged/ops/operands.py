@@ -1,6 +1,6 @@
 """What the operations take: the cache's blocks, a step's indices, and descriptions of modules."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -121,9 +121,7 @@ class Linear(NamedTuple):
 
     weight: Weight  # [out_features, in_features]; for experts [num_experts, out_features, in_features]
     bias: Tensor | None  # [out_features]; for experts [num_experts, out_features]
-    # What each LoRA adapter adds to the product, by name. None stands for the active ones. Only a layer stack and
-    # `low_rank.add_adapters` apply them, and experts have none.
-    adapters: "Mapping[str | None, tuple[LowRank, ...]] | None" = None
+    adapters: "Adapters | None" = None  # Only a layer stack and `add_adapters` apply them, and experts have none.
 
 
 class LowRank(NamedTuple):
@@ -134,17 +132,26 @@ class LowRank(NamedTuple):
     scale: float
 
 
+class Adapters(dict[str | None, tuple[LowRank, ...]]):
+    """What each LoRA adapter adds to one linear's product, by name. None stands for the active ones."""
+
+    checked: Any = None  # What a backend has found out about them.
+
+
 @dataclass
 class AdapterBatch:
     """Each token's adapter. A name that a linear does not have adds nothing to it."""
 
     names: Sequence[str | None] = (None,)
-    choices: Tensor | None = None  # int32 [num_tokens] on the host: places in `names`. None if all have the first.
+    choices: Tensor | None = None  # int32 [num_tokens]: places in `names`. None if all have the first.
+    plans: dict[torch.device, Tensor] = field(default_factory=dict)  # What the backend worked out at the first layer.
     _rows: dict[tuple[int, torch.device], Tensor] = field(default_factory=dict)
 
     def at(self, rows: Tensor) -> "AdapterBatch":
         """Of these tokens alone."""
-        return self if self.choices is None else AdapterBatch(self.names, self.choices[rows.cpu().flatten()])
+        if self.choices is None:
+            return self
+        return AdapterBatch(self.names, self.choices.index_select(0, rows.flatten().to(self.choices.device)))
 
     def rows_of(self, index: int, device: torch.device) -> Tensor | None:
         """The tokens that have `names[index]`, or None for all of them."""

@@ -13,10 +13,13 @@ from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import (
     SCALE_BYTES,
     Activation,
+    AdapterBatch,
+    Adapters,
     AttentionBatch,
     AttentionParams,
     KVBlocks,
     Linear,
+    LowRank,
     Norm,
     Rope,
     StateBatch,
@@ -117,6 +120,7 @@ def kernel_errors(
             yield from _attention_results(backend, inputs, block_size, shape)
         yield from _row_results(backend, inputs)
         yield from _delta_rule_results(backend, inputs)
+        yield from _adapter_results(backend, inputs)
         if with_quantized:
             for shape in shapes:
                 yield from _attention_results(backend, inputs, block_size, shape, is_int8=True)
@@ -213,6 +217,20 @@ def _quantized_results(ops: Ops, inputs: _Inputs) -> Iterator[tuple[str, Tensor]
         linear, name = Linear(weight[1], bias[1]), f"int{bits} matmul"
         yield from ((name, ops.linear(few, linear)), (name, ops.linear(many, linear)), (name, ops.logits(few, linear)))
         yield name, ops.grouped_linear(few, inputs.indices(0, 9, 9, 11), Linear(weight, bias))
+
+
+def _adapter_results(ops: Ops, inputs: _Inputs) -> Iterator[tuple[str, Tensor]]:
+    def signs(*size: int, dtype: torch.dtype = inputs.dtype) -> Tensor:
+        """Their products are exact, also in TF32."""
+        return inputs.integers(-1, 2, *size).to(dtype)
+
+    def term(rank: int, dtype: torch.dtype) -> tuple[LowRank]:
+        return (LowRank(Linear(signs(rank, 320, dtype=dtype), None), Linear(signs(40, rank, dtype=dtype), None), 0.5),)
+
+    adapters = Adapters({"wide": term(8, torch.float32), "odd": term(3, inputs.dtype)})
+    batch, output = AdapterBatch([*adapters, "absent"], inputs.integers(0, 3, 30).int()), inputs.normal(30, 40)
+    ops.add_adapters([output], signs(30, 320), [Linear(signs(40, 320), None, adapters)], batch)
+    yield "LoRA", output
 
 
 def _delta_rule_results(ops: Ops, inputs: _Inputs) -> Iterator[tuple[str, Tensor]]:

@@ -1,5 +1,7 @@
 import pytest
+import torch
 
+from hf_paged.ops.cuda import CudaOps
 from tests.cuda.emulation import EmulatedOps
 from tests.cuda.stand_in import stand_in_card
 
@@ -15,3 +17,13 @@ def card():
     """A stand-in for `cuda:0`, with its counts."""
     with stand_in_card() as card:
         yield card
+
+
+@pytest.fixture(
+    params=[pytest.param("emulated", marks=pytest.mark.cuda_emulated), pytest.param("real", marks=pytest.mark.gpu)]
+)
+def any_ops(request):
+    """The backend and its device: in the emulator, and then on a real card."""
+    if request.param == "real":
+        return CudaOps(), torch.device("cuda", 0)
+    return request.getfixturevalue("emulated_ops"), torch.device("cpu")

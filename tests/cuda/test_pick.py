@@ -49,13 +49,10 @@ class Picker:
         return as_candidates(pick(self.ops, logits.to(self.device, copy=True), table, newest).cpu())
 
 
-@pytest.fixture(
-    params=[pytest.param("emulated", marks=pytest.mark.cuda_emulated), pytest.param("real", marks=pytest.mark.gpu)]
-)
-def picker(request):
-    if request.param == "real":
-        return Picker(CudaOps(), "cuda", (7, 2051, 50257, 151936, 262144))
-    return Picker(request.getfixturevalue("emulated_ops"), "cpu", (7, 2051))
+@pytest.fixture
+def picker(any_ops):
+    ops, device = any_ops
+    return Picker(ops, device, (7, 2051, 50257, 151936, 262144) if device.type == "cuda" else (7, 2051))
 
 
 def normal(*shape):
@@ -175,7 +172,7 @@ def test_a_row_has_the_same_bits_wherever_it_lies(picker):
 
 
 def test_the_first_use_check_notices_a_wrong_token(picker, monkeypatch):
-    device, right = torch.device(picker.device), picker.ops.pick
+    device, right = picker.device, picker.ops.pick
     assert pick_error(picker.ops, device) < 1e-5
     monkeypatch.setattr(picker.ops, "pick", lambda logits, *rest: right(logits.roll(1, 1), *rest))
     assert pick_error(picker.ops, device) == inf

@@ -14,7 +14,7 @@ import transformers
 
 import hf_paged
 from hf_paged import PagedConfig, Request
-from hf_paged.ops import layers
+from hf_paged.ops.interface import Ops
 from hf_paged.runner import admission
 from tests.tiny import (
     assert_matches_stock,
@@ -84,7 +84,7 @@ def native_only(monkeypatch):
     def refuse(*args, **kwargs):
         raise AssertionError("the native layer stack did not run")
 
-    monkeypatch.setattr(layers, "add_adapters", refuse)
+    monkeypatch.setattr(Ops, "add_adapters", refuse)
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 
-from hf_paged.ops import layers as op_by_op
 from hf_paged.ops.cpu import CpuOps
+from hf_paged.ops.interface import Ops
 from hf_paged.ops.operands import AdapterBatch, Linear, LowRank
 from hf_paged.ops.reference import ReferenceOps
 from tests.ops.described_layers import FAMILIES, Model, Shape, in_float32, map_linears, random_layers
@@ -59,7 +59,7 @@ def test_each_row_gets_its_own_adapter(ops, family, adapter_dtype, monkeypatch):
         stacks = [ReferenceOps().layer_stack(map_linears(partial(merged, name), layers)) for name in names]
         exact = torch.cat([run(stack, shapes, dtype, names, [index]) for index, stack in enumerate(stacks)])
         with monkeypatch.context() as native_only:
-            native_only.delattr(op_by_op, "add_adapters")
+            native_only.delattr(Ops, "add_adapters")
             for rows in (None, [0, 69, 70, 103, 108], []):
                 output = run(ops.layer_stack(layers), shapes, dtype, names, range(4), rows)
                 assert_close(output, exact if rows is None else exact[rows], dtype)

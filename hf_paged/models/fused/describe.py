@@ -18,7 +18,7 @@ from hf_paged.models.lora.layers import LoraLayers
 from hf_paged.models.mixins import stock_class
 from hf_paged.models.parts import as_activation, as_norm, is_half_split_rope
 from hf_paged.models.spec import AttentionCall, CacheLayer
-from hf_paged.ops.operands import MLP, Experts, Layer, Linear, Norm, SelfAttention, SublayerNorms
+from hf_paged.ops.operands import MLP, Adapters, Experts, Layer, Linear, Norm, SelfAttention, SublayerNorms
 
 
 def describe_layer(layer: Any, attention: nn.Module, call: AttentionCall, cache: CacheLayer, lora: LoraLayers) -> Layer:
@@ -92,7 +92,7 @@ def _half(linear: Linear, index: int) -> Linear:
     weight, bias, adapters = linear
     halved = {name: tuple(x._replace(b=_half(x.b, index)) for x in terms) for name, terms in (adapters or {}).items()}
     rows = slice(index * len(weight) // 2, (index + 1) * len(weight) // 2)
-    return Linear(weight[rows], None if bias is None else bias[rows], halved or None)
+    return Linear(weight[rows], None if bias is None else bias[rows], Adapters(halved) or None)
 
 
 def attention_layout(attention: nn.Module) -> layouts.AttentionLayout:

@@ -8,7 +8,7 @@ from torch import nn
 from hf_paged.models.inspection import hook_ids, is_stock
 from hf_paged.models.parts import as_linear, gives, noise
 from hf_paged.ops.low_rank import add_adapters
-from hf_paged.ops.operands import AdapterBatch, Linear, LowRank
+from hf_paged.ops.operands import AdapterBatch, Adapters, Linear, LowRank
 from hf_paged.ops.reference import ReferenceOps
 
 PEFT_MODULE = "peft.tuners.lora.layer"
@@ -36,7 +36,7 @@ def describe_lora(module: Any, ignores_dropout: bool = False) -> Linear:
         return _plain(children["base_layer"])
     if is_disabled or own["merged_adapters"]:
         return base
-    adapters: dict[str | None, tuple[LowRank, ...]] = {name: (term,) for name, term in terms.items()}
+    adapters = Adapters({name: (term,) for name, term in terms.items()})
     adapters[None] = tuple(terms[name] for name in module.active_adapters if name in terms)
     return Linear(base.weight, base.bias, adapters)
 

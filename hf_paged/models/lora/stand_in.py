@@ -28,8 +28,15 @@ class AdaptedLinear(StandIn):
         is_suited = self._uses_kernels and hidden.dtype is self._linear.weight.dtype
         output = self._plain_product(rows) if is_suited else self._module.base_layer(rows)
         if self._linear.adapters:
-            add_adapters(self._multiply, output, rows, self._linear, self._adapters_of(len(rows)))
+            batch = self._adapters_of(len(rows))
+            if self._is_batched():
+                self._ops.add_adapters((output,), rows, (self._linear,), batch)
+            else:
+                add_adapters(self._multiply, output, rows, self._linear, batch)
         return output.view(*hidden.shape[:-1], output.shape[1])
+
+    def _is_batched(self) -> bool:
+        return self._ops.batches_adapters(self._linear)
 
     # Kernels are bound at their first use, since the stand-ins inside fused layers seldom have one.
 
@@ -60,6 +67,9 @@ class DroppingLinear(AdaptedLinear):
         super().__init__(module, linear, ops, uses_kernels=True, is_head=is_head)
         named = ((name, terms) for name, terms in (linear.adapters or {}).items() if name is not None)
         self._rates = {id(terms[0].a): dropout_rate(module.lora_dropout[name]) for name, terms in named}
+
+    def _is_batched(self) -> bool:
+        return False
 
     def _multiply(self, hidden: Tensor, factor: Linear) -> Tensor:
         if (rate := self._rates.get(id(factor))) and not current_step.get().is_probe:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from hf_paged.ops import checks
 from hf_paged.ops.cpu import structs, weights
+from hf_paged.ops.low_rank import is_plain_term
 from hf_paged.ops.operands import MLP, Layer, Linear, LowRank
 
 
@@ -20,18 +20,7 @@ def terms_at(site: Linear | None, name: str | None) -> tuple[LowRank, ...]:
 
 
 def can_read(term: LowRank, site: Linear) -> bool:
-    """Its tensors must have one dtype, but that need not be the linear's."""
-    (out_features, in_features), like = site.weight.shape, term.a.weight
-    rank = like.shape[0]
-    return (
-        isinstance(like, Tensor)
-        and isinstance(term.b.weight, Tensor)
-        and weights.is_native(like)
-        and term.a.bias is None
-        and checks.is_plain_weight(like, like, (rank, in_features))
-        and checks.is_plain_weight(term.b.weight, like, (out_features, rank))
-        and checks.is_plain_weight(term.b.bias, like, (out_features,))
-    )
+    return isinstance(term.a.weight, Tensor) and weights.is_native(term.a.weight) and is_plain_term(term, site)
 
 
 def struct(term: LowRank) -> structs.Struct:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from hf_paged.ops import checks
 from hf_paged.ops.cuda import long_chunks, pick_table, structs
+from hf_paged.ops.cuda.adapters import CudaAdapters
 from hf_paged.ops.cuda.matmuls import CudaMatmuls
 from hf_paged.ops.operands import (
     DTYPES,
@@ -27,7 +28,7 @@ from hf_paged.ops.operands import (
 _MAX_HEAD_DIM = 256
 
 
-class CudaOps(CudaMatmuls):
+class CudaOps(CudaMatmuls, CudaAdapters):
     """Raises ImportError if the extension was not built. A failure that CUDA reports raises RuntimeError."""
 
     def unsupported(self, dtype: torch.dtype, key_dim: int, value_dim: int, block_size: int) -> str | None:
