@@ -5,8 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 GROUP_COLUMNS = 32  # The kernels take groups that are multiples of this.
+# A product expands so many weights at a time, so that a head never stands whole in floats. A CPU's fit in its cache.
+_EXPANDED_ON_CPU, _EXPANDED_ELSEWHERE = 1 << 20, 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,3 +76,13 @@ class QuantizedWeight:
 
 
 Weight = Tensor | QuantizedWeight
+
+
+def expanded_linear(hidden: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
+    """Torch's `linear`, on a few of the weight's rows at a time."""
+    step = max(1, (_EXPANDED_ON_CPU if hidden.is_cpu else _EXPANDED_ELSEWHERE) // weight.shape[1])
+    parts = [
+        functional.linear(hidden, weight[rows].dequantize(), None if bias is None else bias[rows])
+        for rows in (slice(start, start + step) for start in range(0, len(weight), step))
+    ]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)

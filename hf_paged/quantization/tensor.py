@@ -10,12 +10,11 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from hf_paged.notices import warn
-from hf_paged.ops.quantized import QuantizedWeight
+from hf_paged.ops.quantized import QuantizedWeight, expanded_linear
 from hf_paged.quantization.rounding import precision_of, round_into, rounded, row_chunks
 
 aten = torch.ops.aten
-# A product expands so many weights at a time.
-_CHUNK = 1 << 20
+_CHUNK = 1 << 20  # So many weights are expanded at a time.
 _PRODUCTS = (functional.linear, torch.addmm, torch.matmul, Tensor.matmul, Tensor.__matmul__)
 
 
@@ -107,7 +106,7 @@ class QuantizedTensor(Tensor):
         if first is not None and operation is aten.embedding.default and not first.views:
             return look_up(first.weight, args[1])
         if operation in (aten.mm.default, aten.addmm.default) and not kwargs and _is_linear(*args):
-            return _linear(args[-2], args[-1].weight, *args[:-2])
+            return expanded_linear(args[-2], args[-1].weight, *args[:-2])
         if operation._schema.is_mutable:
             return _write(operation, args, kwargs)
         args, kwargs = tree_map_only(QuantizedTensor, QuantizedTensor.dequantize, (args, kwargs))
@@ -160,14 +159,6 @@ def _is_linear(*operands: Tensor) -> bool:
     has_plain_bias = len(plain) == 1 or plain[0].shape == last.shape[1:]
     is_last_alone = isinstance(last, QuantizedTensor) and not any(isinstance(x, QuantizedTensor) for x in plain)
     return is_last_alone and has_plain_bias and _is_transpose(last)  # type: ignore[arg-type]
-
-
-def _linear(hidden: Tensor, weight: QuantizedWeight, bias: Tensor | None = None) -> Tensor:
-    parts = [
-        functional.linear(hidden, weight[index].dequantize(), None if bias is None else bias[index])
-        for index in row_chunks(weight.shape, _CHUNK if hidden.is_cpu else 64 * _CHUNK)
-    ]
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 
 def _write(operation: Any, args: Any, kwargs: Any) -> Any:
