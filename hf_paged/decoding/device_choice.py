@@ -47,14 +47,17 @@ def can_pick(ops: Ops, queries: Sequence[TokenQuery]) -> bool:
 def pick_table(queries: Sequence[TokenQuery], vocab_size: int) -> "array[int]":
     """All that `pick` needs to know of the queries, as int32."""
     rows, tail, pack = [], _Tail(vocab_size), SETTINGS.pack
+    bans: dict[tuple[int, ...], bytes] = {(): NO_EDITS}
     for query in queries:
         if (params := query.sampling) is None:
             rows.append(_GREEDY[query.normalized])
         else:
             top_k = params.top_k if params.top_k < vocab_size else 0
             rows.append(pack(DRAW, top_k, query.uniform, params.temperature, params.top_p, params.min_p))
-        is_penalized = query.repetition_penalty != 1 or query.frequency_penalty or query.presence_penalty
-        rows.append(tail.add(query) if is_penalized or query.banned or query.mask else NO_EDITS)
+        if query.repetition_penalty != 1 or query.frequency_penalty or query.presence_penalty or query.mask:
+            rows.append(tail.add(query))
+        else:  # Under `min_new_tokens`, most rows ban the same tokens.
+            rows.append(bans.get(query.banned) or bans.setdefault(query.banned, tail.add(query)))
     table = array("i", b"".join(rows))
     table += tail.words
     return table

@@ -137,6 +137,7 @@ def test_penalties_bans_and_masks(picker):
             {"repetition_penalty": 1.3, "penalized": array("q", best), "presence_penalty": -9.0} | counts,
             {"frequency_penalty": 2.0, "presence_penalty": 0.5} | counts,
             {"banned": tuple(best)},
+            {"banned": (best[0],)},
             {"mask": mask},
             {"mask": mask[:1], "banned": (1,)},
             {"mask": mask, "banned": tuple(best)},
