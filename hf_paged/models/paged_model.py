@@ -201,6 +201,12 @@ class PagedModel:
         return graph_key(self)
 
     @lazy_property
+    def batches_adapters(self) -> bool:
+        """Whether a graph can hold a step whose rows name their adapters."""
+        linears = self.lora.linears.values()
+        return bool(linears) and all(map(self.ops.batches_adapters, linears))
+
+    @lazy_property
     def max_graph_tokens(self) -> int:
         stacks = [x for x in self._modules if "is_transposed" in vars(x)] if self.uses_kernels else []
         return min([_MAX_GRAPH_FEATURES // self.embedding_width, *(most_grouped_tokens(x, self.ops) for x in stacks)])

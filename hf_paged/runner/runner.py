@@ -4,6 +4,7 @@ from array import array
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -50,10 +51,11 @@ class Runner:
         """
         names = list(dict.fromkeys([chunk.sequence.adapter for chunk in output.chunks])) or [None]
         rope_lengths, long = _rope_lengths(model, output), long_chunks(output, self.ops)
-        is_plain = (
-            output.num_tokens and not (embeddings or wants_hidden_states or rope_lengths or long) and names == [None]
-        )
-        bucket = self._bucket(model, output) if is_plain and self.can_replay(model) else None
+        is_plain = output.num_tokens and not (embeddings or wants_hidden_states or rope_lengths or long)
+        replays = is_plain and self.can_replay(model) and (names == [None] or model.batches_adapters)
+        bucket = self._bucket(model, output) if replays else None
+        if bucket and names != [None]:
+            names = model.lora.choices  # One graph then serves any mixture.
         step = pack(output, self.cache.layout.block_size, bucket, extra, names)
         step.newest, step.rope_lengths, step.long_chunks = newest, rope_lengths, long
         step.num_blocks, step.embeddings, step.wants_hidden_states = num_blocks, list(embeddings), wants_hidden_states
@@ -62,13 +64,17 @@ class Runner:
 
     def capture_graphs(self, model: PagedModel, limits: Limits) -> None:
         """Capture now what steps within these limits would capture as they come. Their tokens are all padding."""
-        most_tokens = min(limits.max_batch_tokens, model.max_graph_tokens) if self.can_replay(model) else 0
+        if not self.can_replay(model):
+            return
         # Largest first, so that the others fit into its scratch memory.
-        for bucket in all_buckets(most_tokens, limits.max_sequences):
-            step = pack(SchedulerOutput(), limits.block_size, bucket)
-            step.num_blocks = 1
-            for _ in range(2 if bucket.num_tokens <= model.max_graph_tokens and self.can_replay(model) else 0):
-                self.execute(model, step)
+        buckets = all_buckets(min(limits.max_batch_tokens, model.max_graph_tokens), limits.max_sequences)
+        choices: list[list[str | None]] = [[None], model.lora.choices] if model.batches_adapters else [[None]]
+        for bucket, names in product(buckets, choices):
+            if bucket.num_tokens <= model.max_graph_tokens and self.can_replay(model):
+                step = pack(SchedulerOutput(), limits.block_size, bucket, adapter_names=names)
+                step.num_blocks = 1
+                for _ in range(2):  # The second is captured.
+                    self.execute(model, step)
 
     def can_replay(self, model: PagedModel) -> bool:
         return self.graphs is not None and model.graph_key is not None and not self.graphs.has_failed(model.graph_key)

@@ -10,10 +10,11 @@ import transformers
 from hf_paged import Request
 from hf_paged.runner.capture import CudaRecorder
 from tests.cuda.test_engine import any_card, on_card  # noqa: F401
+from tests.models import test_lora as lora
 from tests.tiny import HYBRID_KINDS, KINDS, assert_matches_stock, random_prompts, served, stock_model
 
 LENGTH = {"max_new_tokens": 4, "min_new_tokens": 4}
-QUICK_KINDS = ("gpt2", "olmo2", "mixtral")
+QUICK_KINDS = ("olmo2", "mixtral")
 
 
 def shapes_of(model):
@@ -94,6 +95,16 @@ def test_under_autocast_a_graph_follows_the_weights():
         for model in (eager, paged):
             model.model.layers[0].mlp.up_proj.weight.detach().neg_()
     assert shapes == {(1, 1), (16, 15)}
+
+
+@pytest.mark.usefixtures("any_card")
+@pytest.mark.filterwarnings("error:hf_paged", "ignore::UserWarning:peft")
+def test_one_graph_serves_any_mixture_of_adapters():
+    stock = lora.adapted(stock_model(num_hidden_layers=1), target_modules=["q_proj", "down_proj", "lm_head"])
+    paged = on_card(stock, speculation="off")
+    for names in (lora.NAMES, ["b"] * 4, ["__base__", "a", "a", "b"]):
+        lora.assert_rows_match(stock, paged, names, max_new_tokens=2, min_new_tokens=2)
+    assert len(paged.engine.snapshot().runner.graphs.replays) == len(shapes_of(paged)) == 2
 
 
 @pytest.mark.usefixtures("any_card")

@@ -86,6 +86,11 @@ class LoraLayers:
             raise ValueError(unknown_adapters([name], self._names))
 
     @lazy_property
+    def choices(self) -> list[str | None]:
+        """All that a row may name. The last adds nothing."""
+        return [None, *self._names, BASE]
+
+    @lazy_property
     def _names(self) -> list[str]:
         return list(dict.fromkeys(name for linear in self.linears for name in linear.get_submodule("lora_A")._modules))
 
