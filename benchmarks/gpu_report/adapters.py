@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.gpu_report.kernels import Case, model_dtype
+from benchmarks.gpu_report.cases import Case, model_dtype
 from hf_paged.ops.cuda import CudaOps
 from hf_paged.ops.operands import AdapterBatch, Adapters, Linear, LowRank
 from hf_paged.ops.reference import ReferenceOps

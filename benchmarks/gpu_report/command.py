@@ -3,6 +3,7 @@
 import argparse
 import json
 import multiprocessing
+import os
 import subprocess
 import sys
 from collections.abc import Callable
@@ -23,7 +24,9 @@ _TEST_SECONDS = 130
 def gpu_tests() -> Rows:
     # Stopped here, so that its output survives and no process is left on the card.
     command = ["timeout", "--kill-after=3", str(_TEST_SECONDS - 15), sys.executable, "-m", "pytest", "-m", "gpu", "-q"]
-    done = subprocess.run([*command, "--tb=line"], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    command += ["--tb=line", "-n", "logical", "--maxprocesses", "8"]
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=environment, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     if done.returncode:
         verdict = "ran out of time" if done.returncode == 124 else f"ended with status {done.returncode}"
         raise RuntimeError(f"pytest {verdict}:\n{(done.stdout + done.stderr)[-6000:]}")

@@ -1,15 +1,22 @@
 """Each kernel beside torch's way of doing the same, and beside a plain copy."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
+from itertools import chain
+from math import ceil
+from statistics import median
+from time import perf_counter
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.utils.benchmark import Timer
 
+from benchmarks.gpu_report.adapters import adapter_cases
+from benchmarks.gpu_report.cases import Case, model_dtype
 from benchmarks.gpu_report.parts import Rows
+from benchmarks.gpu_report.picking import picking_cases
 from hf_paged.ops.cuda import CudaOps
 from hf_paged.ops.operands import SCALE_BYTES, AttentionParams, KVBlocks, Linear, Norm, Rope, StateBatch
 from hf_paged.ops.quantized import QuantizedWeight
@@ -30,19 +37,8 @@ class Sizes(NamedTuple):
     seconds: float  # For each timing.
 
 
-_FULL = Sizes(32, 8, 128, 64, 2048, 65536, (1, 16, 32, 33, 512), 0.1)
+_FULL = Sizes(32, 8, 128, 64, 2048, 65536, (1, 16, 32, 33, 512), 0.01)
 _TINY = Sizes(1, 1, 64, 1, 16, 16, (1, 33), 0.0)
-
-
-class Case(NamedTuple):
-    name: str
-    ours: Callable[[], object]
-    torchs: Callable[[], object]
-    num_bytes: int  # That ours cannot avoid reading or writing.
-
-
-def model_dtype() -> torch.dtype:
-    return torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
 
 
 def copy_bandwidth(is_tiny: bool) -> float:
@@ -54,20 +50,31 @@ def copy_bandwidth(is_tiny: bool) -> float:
 def measure(is_tiny: bool) -> Rows:
     sizes, ops, bandwidth = _TINY if is_tiny else _FULL, CudaOps(), copy_bandwidth(is_tiny)
     rows: Rows = []
-    for cases in (_cache_cases, _matmul_cases, _row_cases):
-        for name, ours, torchs, num_bytes in cases(ops, sizes):
-            own, other = _seconds(ours, sizes), _seconds(torchs, sizes)
-            times = {"Ours, us": own * 1e6, "Torch, us": other * 1e6, "Speed-up": other / own}
-            speed = {"GB/s": num_bytes / own / 1e9, "Share of copy bandwidth": num_bytes / own / bandwidth}
-            rows.append({"Kernel": name, **times, **speed})
+    groups = [cases(ops, sizes) for cases in (_cache_cases, _matmul_cases, _row_cases)]
+    for name, ours, torchs, num_bytes in chain(*groups, picking_cases(ops, is_tiny), adapter_cases(ops, is_tiny)):
+        own, other = _seconds(ours, sizes), _seconds(torchs, sizes)
+        times = {"Ours, us": own * 1e6, "Torch, us": other * 1e6, "Speed-up": other / own}
+        speed = {"GB/s": num_bytes / own / 1e9, "Share of copy bandwidth": num_bytes / own / bandwidth}
+        rows.append({"Kernel": name, **times, **speed})
     return rows
 
 
 def _seconds(work: Callable[[], object], sizes: Sizes) -> float:
-    """`Timer` waits for the card."""
-    work()
-    timer = Timer("work()", globals={"work": work}, num_threads=torch.get_num_threads())
-    return (timer.blocked_autorange(min_run_time=sizes.seconds) if sizes.seconds else timer.timeit(1)).median
+    """Of calls that follow one another, so a kernel shorter than its call from Python shows the call's time."""
+
+    def mean(count: int) -> float:
+        torch.cuda.synchronize()
+        started = perf_counter()
+        for _ in range(count):
+            work()
+        torch.cuda.synchronize()
+        return (perf_counter() - started) / count
+
+    first = mean(1)
+    if not sizes.seconds:
+        return first
+    count = ceil(sizes.seconds / mean(1))
+    return median(mean(count) for _ in range(3))
 
 
 def _normal(*shape: int) -> Tensor:
@@ -103,6 +110,10 @@ def _cache_cases(ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
             (f"prompt attention, {length}", query, prompt, dense_prompt, seq_bytes + 2 * query.nbytes),
         ):
             yield Case(f"{name} {label}", partial(ops.attention, queries, blocks, 0, batch, params), torchs, num_bytes)
+        if stored != torch.int8 and ops.is_long_chunk(length, length):
+            known = replace(prompt, long_chunks=((0, length, length, 0),))
+            ours = partial(ops.attention, query, blocks, 0, known, params)
+            yield Case(f"{name} prompt attention, {length}, as a long chunk", ours, dense_prompt, num_bytes)
         yield _both(ops, f"{name} block copy", layer.nbytes, "copy_blocks", blocks, tables.flatten(1).T.contiguous())
         written = keys[:, :length]
         num_bytes = 2 * query.nbytes + written.nbytes + seq_bytes
@@ -113,6 +124,9 @@ def _matmul_cases(ops: CudaOps, sizes: Sizes) -> Iterator[Case]:
     """Torch multiplies by 16-bit weights."""
     width = sizes.num_heads * sizes.head_dim
     dense = _normal(sizes.out_features, width)
+    for rows in (_normal(count, width) for count in sizes.matmul_rows if count <= 32):
+        ours, torchs = partial(ops.linear, rows, Linear(dense, None)), partial(functional.linear, rows, dense)
+        yield Case(f"16-bit matmul, {len(rows)} rows", ours, torchs, dense.nbytes)
     for bits, num_groups in (8, 1), (4, width // 32):
         codes = torch.randint(256, (len(dense), width * bits // 8), dtype=torch.uint8, device="cuda")
         weight = QuantizedWeight(codes, _normal(len(dense), num_groups), None, bits)

@@ -12,7 +12,8 @@ import transformers
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, supported_activities
 
-from benchmarks.gpu_report.kernels import copy_bandwidth, model_dtype
+from benchmarks.gpu_report.cases import model_dtype
+from benchmarks.gpu_report.kernels import copy_bandwidth
 from benchmarks.gpu_report.parts import Rows
 from hf_paged import PagedConfig, Request, explain, patch, unpatch
 from hf_paged.bench.throughput import Task, compare, ragged_tasks, run_paged

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from benchmarks.gpu_report.kernels import Case
+from benchmarks.gpu_report.cases import Case
 from hf_paged.decoding.choice import TokenQuery, choose
 from hf_paged.decoding.device_choice import pick, pick_table
 from hf_paged.decoding.sampling_params import SamplingParams

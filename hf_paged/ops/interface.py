@@ -27,9 +27,8 @@ from hf_paged.ops.operands import (
     StateBatch,
     TopK,
 )
-from hf_paged.ops.quantized import QuantizedWeight
+from hf_paged.ops.quantized import QuantizedWeight, expanded_linear
 
-_MAX_EXPANDED_WEIGHTS = 1 << 24  # A quantized head is multiplied in parts, so that it never stands whole in floats.
 _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "relu": functional.relu,
@@ -114,14 +113,9 @@ class Ops(ABC):
     def linear(self, hidden: Tensor, linear: Linear) -> Tensor:
         """A native backend may round `hidden` to 8 bits for a quantized weight, a row at a time."""
         weight, bias, _ = linear
-        if not isinstance(weight, QuantizedWeight):
-            return functional.linear(hidden, weight, bias)
-        step = max(1, _MAX_EXPANDED_WEIGHTS // weight.shape[1])
-        parts = [
-            functional.linear(hidden, weight[rows].dequantize(), None if bias is None else bias[rows])
-            for rows in (slice(start, start + step) for start in range(0, len(weight), step))
-        ]
-        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-1)
+        if isinstance(weight, QuantizedWeight):
+            return expanded_linear(hidden, weight, bias)
+        return functional.linear(hidden, weight, bias)
 
     def linears(self, hidden: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
         """Each one's `linear` of the same input. The results may be slices of one tensor."""

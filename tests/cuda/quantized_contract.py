@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from hf_paged.ops.cuda import backend
+from hf_paged.ops.cuda import matmuls
 from hf_paged.ops.operands import MLP, SCALE_BYTES, KVBlocks, Linear
 from hf_paged.ops.quantized import QuantizedWeight
 from hf_paged.ops.reference import ReferenceOps
@@ -97,7 +97,7 @@ class QuantizedContract(QuantizedCorners):
 
     @pytest.mark.parametrize("has_bias", [False, True])
     def test_many_rows_expand_the_weights_in_parts(self, ops, device, monkeypatch, has_bias):
-        monkeypatch.setattr(backend, "_MAX_EXPANDED_WEIGHTS", 64 * 96)
+        monkeypatch.setattr(matmuls, "_MAX_EXPANDED_WEIGHTS", 64 * 96)
         hidden = randn(33, 96).to(device)
         weight, bias, _ = quantized_linear("uint8-groups-zeros", (150, 96), torch.float32, device)
         linear = Linear(weight, bias if has_bias else None)

@@ -31,12 +31,14 @@ TILES, MERGE, WORK = "kernels/attention_tiles.cuh", "kernels/attention_merge.cuh
 SCORES, CACHE, ROWWISE = "kernels/attention_scores.cuh", "kernels/cache.cuh", "kernels/rowwise.cuh"
 GROUPED, DELTA = "kernels/grouped_linear.cuh", "kernels/delta_rule.cuh"
 LAYOUT, QUANTIZED, CODES = "kernels/layout.cuh", "kernels/quantized_linear.cuh", "kernels/codes.cuh"
+LINEAR, ACTIVATIONS = "kernels/linear.cuh", "kernels/activations.cuh"
 STORE_SPLIT = "store_floats(state + feature, merged.values);"
 ADD_SINK = "merged.weight_sum += exp2f(params.scoring.sinks[work.head(row)] * kLog2E - merged.max_score);"
 
 MUTATIONS = {
     "barrier_after_keys": Mutation(MMA, "__syncthreads();  // The keys", "//", "several_tiles"),
     "barrier_after_values": Mutation(MMA, "__syncthreads();  // The values", "//", "several_tiles"),
+    "barrier_before_values": Mutation(MMA, "__syncthreads();  // Nobody", "//", "decode_splits"),
     "barrier_before_states": Mutation(MMA, "__syncthreads();  // The states", "//", "several_tiles"),
     "barrier_before_merge": Mutation(MERGE, "__syncthreads();", "", "decode_splits"),
     "barrier_in_norm": Mutation(ROWWISE, "__syncthreads();", "", "test_norms"),
@@ -51,7 +53,7 @@ MUTATIONS = {
     "zeros_for_padding": Mutation(WORK, "blockIdx.z == 0 || ", "", "test_padding"),
     "fragment_layout": Mutation(MMA, "ptx::ldmatrix_transposed(", "ptx::ldmatrix(", "mix"),
     "misaligned_load": Mutation("launch.cuh", "% sizeof(uint4) == 0", "% 2 == 0", "strided_rows", "misaligned address"),
-    "shared_memory_limit": Mutation("attention.cu", ", shared_bytes}", ", 2 * shared_bytes}", "head_sizes", "too much"),
+    "shared_memory_limit": Mutation("attention.cu", ", shared_bytes,", ", 2 * shared_bytes,", "head_sizes", "too much"),
     "bfloat16_on_sm75": Mutation("attention.cu", "compiled_arch >= 80", "true", "tensor_cores", "needs sm_80"),
     "wrong_device": Mutation("launch.cuh", "make_current(stream.device);", "", "own_cards", "not the current device"),
     "window_one_too_long": Mutation(WORK, "position + 1 - scoring.window", "position - scoring.window", "window-70"),
@@ -80,7 +82,11 @@ MUTATIONS = {
     "size_of_first_layer": Mutation(CACHE, "block_bytes[blockIdx.y]", "block_bytes[0]", "copy_of_more"),
     "sizes_of_later_layers": Mutation("cache.cu", "begin() + first", "begin()", "copy_of_more"),
     "weight_offset": Mutation(ROWWISE, " + args.weight_offset", "", "an_offset"),
-    "gelu_for_gelu_tanh": Mutation(ROWWISE, "== Activation::kGelu)", ">= Activation::kGelu)", "test_activate"),
+    "gelu_for_gelu_tanh": Mutation(ACTIVATIONS, "== Activation::kGelu)", ">= Activation::kGelu)", "test_activate"),
+    "partner_without_norm": Mutation(CACHE, "normalize(other, partner);", "", "head_norms"),
+    "barrier_in_linear": Mutation(LINEAR, "__syncthreads();", "", "linears_of_one"),
+    "column_of_later_parts": Mutation(LINEAR, "first_column_ += args", "first_column_ = args", "linears_of_one"),
+    "inputs_past_the_end": Mutation(LINEAR, "if (input(step) < in_features) left", "left", "linears_of_one"),
     "empty_groups": Mutation(LAYOUT, "[middle] <= row", "[middle] < row", "grouped_linear"),
     "tiles_of_a_group": Mutation(GROUPED, "(row - args.group_starts[expert]) %", "row %", "grouped_linear"),
     "barrier_in_grouped_linear": Mutation(GROUPED, "__syncthreads();", "", "grouped_linear"),

@@ -1,7 +1,8 @@
 // Attention on tensor cores, for the 16-bit types.
 //
 // A warp holds 16 rows. For a prompt each warp has its own rows and all of a tile's keys; for a decode step all hold
-// the query group and take a quarter of the keys each. One of the two tiles is always on its way in.
+// the query group and take a quarter of the keys each. A prompt's block loads one of its two tiles while it
+// works on the other. A decode step has little work and waits for memory, so it keeps both on their way.
 #pragma once
 
 #include <cmath>
@@ -118,16 +119,19 @@ class MmaWarp {
 };
 
 template <typename T, typename Stored, int kKeyDim, int kValueDim, int kKeyWarps>
-__global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(AttentionParams params) {
+__global__ void __launch_bounds__(kAttentionThreads, kKeyWarps > 1 && kKeyDim <= 128 && sizeof(Stored) == 2 ? 3 : 2)
+    mma_attention_kernel(AttentionParams params) {
   using Tiles = KvTiles<T, kKeyDim, kValueDim>;
   static_assert(sizeof(Tiles) >= warp_states_bytes(kMmaRows, kValueDim), "the states reuse the tiles");
   constexpr int kWarpKeys = kTileKeys / kKeyWarps;
+  constexpr bool kLoadsBoth = kKeyWarps > 1 && std::is_same_v<Stored, T>;
   Work work;
   if (!find_work(params, work)) return;
   auto& tiles = *shared_memory<Tiles>();
   TileLoader<T, Stored, kKeyDim, kValueDim> loader(params.cache, work);
   loader.seek(work.key_begin);
   loader.start_keys(tiles);
+  if (kLoadsBoth) loader.start_values(tiles);
 
   const int warp = threadIdx.x / kWarpSize;
   const int first_row = warp / kKeyWarps * kMmaRows, warp_key = warp % kKeyWarps * kWarpKeys;
@@ -137,7 +141,7 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(Att
   for (int first_key = work.key_begin; first_key < work.key_end; first_key += kTileKeys) {
     loader.finish_keys(tiles);
     __syncthreads();  // The keys are in, and nobody still reads the last values.
-    loader.start_values(tiles);
+    if (!kLoadsBoth) loader.start_values(tiles);
     loader.seek(first_key + kTileKeys);
     if (has_rows) rows.multiply_keys(tiles.keys + warp_key);
 
@@ -147,6 +151,10 @@ __global__ void __launch_bounds__(kAttentionThreads, 2) mma_attention_kernel(Att
     if (has_rows) {
       rows.to_weights(first_key + warp_key, params.scoring);
       rows.add_values(tiles.values + warp_key);
+    }
+    if (kLoadsBoth) {
+      __syncthreads();  // Nobody still reads the values.
+      loader.start_values(tiles);
     }
   }
 

@@ -68,7 +68,10 @@ class TileLoader : public TileCursor<T> {
     if (this->first_key_ < this->key_end_) start<0, kKeyDim>(tiles.keys);
   }
 
-  __device__ __forceinline__ void start_values(Tiles& tiles) const { start<kKeyDim, kValueDim>(tiles.values); }
+  __device__ __forceinline__ void start_values(Tiles& tiles) const {
+    if (this->first_key_ < this->key_end_) start<kKeyDim, kValueDim>(tiles.values);
+  }
+
   __device__ __forceinline__ void finish_keys(Tiles&) const { wait(); }
   __device__ __forceinline__ void finish_values(Tiles&) const { wait(); }
 
