@@ -175,7 +175,11 @@ def _attention_results(
         rope = Rope(angles.cos(), angles.sin())
         if is_int8:  # With factors of 0 and 1 no product rounds, so every backend must arrive at the same codes.
             rope = Rope(rope.cos.round(), rope.sin.round() * (rope.cos.round() == 0))
-        query = ops.write_kv(query, key, value, blocks, 0, batch, rope)
+        if name == "mixed" and not is_int8:
+            norms = (Norm(inputs.normal(key_dim) / 8 + 1, None, 1e-6, centered=False) for _ in range(2))
+            query = ops.norm_and_write_kv(query * 2, key / 2, value, blocks, 0, batch, rope, *norms)
+        else:
+            query = ops.write_kv(query, key, value, blocks, 0, batch, rope)
         yield f"{prefix}cache write", query
         yield f"{prefix}cache read", torch.cat(ops.read_kv(blocks, 0, batch.slots[-30:].long()), dim=2)
         yield f"{prefix}{name} attention", ops.attention(query, blocks, 0, batch, plain)
@@ -198,6 +202,11 @@ def _row_results(ops: Ops, inputs: _Inputs) -> Iterator[tuple[str, Tensor]]:
         yield "gated activation", ops.activate(hidden, activation, other)
     linear = Linear(normal(100, size), normal(100))
     yield "matmul", torch.cat((ops.linear(hidden, linear), ops.linear(normal(70, size), linear)))
+    gate, up, narrow = (Linear(normal(width, size) / 16, None) for width in (40, 40, 9))
+    for rows in hidden, normal(20, size):
+        yield from (("matmul", part) for part in ops.linears(rows, (gate, linear, narrow)))
+        yield "gated matmul", ops.gated_linear(rows, gate, up, "silu")
+    yield "matmul", ops.logits(normal(70, size), gate)
     yield "top-k", ops.top_k(ops.logits(hidden, linear), 4, with_logsumexp=False).values
     for weight in (normal(3, 24, 64), normal(3, 64, 24).mT):
         experts = Linear(weight, normal(3, 24))
