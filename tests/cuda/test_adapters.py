@@ -74,8 +74,14 @@ def test_each_token_gets_its_own_adapter(ops, device, dtype, adapter_dtypes, out
 @pytest.mark.parametrize("adapter_dtype", [F32, BF16])
 def test_it_rounds_where_the_loop_does(ops, device, adapter_dtype):
     """With so short a row, the order of a sum seldom shows."""
-    linear, hidden = adapted(200, 8, [adapter_dtype], device), randn(20, 8, dtype=BF16).to(device)
-    got, want = both(ops, hidden, [linear], NAMES, random_choices(20, NAMES, device), BF16)
+
+    def run(backend, where):
+        output, hidden = randn(20, 200, dtype=BF16).to(where), randn(20, 8, dtype=BF16, seed=1).to(where)
+        batch = AdapterBatch(NAMES, random_choices(20, NAMES, where))
+        backend.add_adapters([output], hidden, [adapted(200, 8, [adapter_dtype], where)], batch)
+        return output.cpu()
+
+    got, want = run(ops, device), run(ReferenceOps(), "cpu")
     assert (got == want).float().mean() > 0.99
 
 

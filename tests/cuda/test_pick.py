@@ -86,9 +86,9 @@ def near_ties(query):
 def test_draws_are_those_of_the_cpu(picker, shape):
     for vocab_size in picker.vocab_sizes:
         logits, queries = SHAPES[shape](normal(len(SETTINGS), vocab_size)), drawing(SETTINGS)
-        for row, query, got, want in zip(
-            logits, queries, picker(logits, queries), on_cpu(logits, queries), strict=True
-        ):
+        # The CPU divides by the temperature first, which far from zero rounds more than the kernel does.
+        picks, logits = picker(logits, queries), logits - logits.amax(1, keepdim=True)
+        for row, query, got, want in zip(logits, queries, picks, on_cpu(logits, queries), strict=True):
             if vocab_size > 10_000 and got.token_ids[0] != want.token_ids[0]:
                 others = (on_cpu(row[None], [other])[0] for other in near_ties(query))
                 want = next((other for other in others if other.token_ids[0] == got.token_ids[0]), want)

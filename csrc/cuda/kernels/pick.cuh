@@ -95,11 +95,12 @@ __device__ __forceinline__ uint64_t top_k_limit(RankedTokens& tokens, uint64_t l
   return find_limit(tokens, limit, top_k, [](float) { return 1u; }) | kIdMask;
 }
 
-// Lane `i` gets the weight that warp `i` has up to `limit`.
+// Lane `i` gets the sum over warp `i`.
 __device__ __forceinline__ uint64_t warp_weights(uint64_t own_weight) {
   return across_warps<uint64_t>(warp_scan(own_weight).total, 0);
 }
 
+// The `warp_weights` of the tokens up to `limit`.
 __device__ __forceinline__ uint64_t kept_weights(const RankedTokens& tokens, uint64_t limit) {
   uint64_t units = 0;
   if (tokens.is_listed()) {
