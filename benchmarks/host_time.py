@@ -1,6 +1,8 @@
 """The host's own time for a step of decoding rows: `python -m benchmarks.host_time`.
 
 It is the CPU time on one thread of all but the model's forward and the pass over its logits, which a GPU would run.
+Steps run one at a time, as on a CPU, and then ahead, as on a card: there the host also writes the table for the kernel
+that picks the tokens, in whose place the best token is taken here.
 """
 
 import argparse
@@ -16,7 +18,7 @@ import torch
 
 import hf_paged
 from benchmarks.costs import CONFIG, tiny_model
-from hf_paged.engine import core
+from hf_paged.engine import core, overlap
 from hf_paged.models.forward import PackedForward
 
 CASES: dict[str, dict[str, Any]] = {
@@ -44,20 +46,26 @@ class HostClock:
         return wrapped
 
 
-def milliseconds_a_step(model: Any, num_rows: int, settings: dict[str, Any]) -> tuple[float, float]:
-    """The medians over the steps in which every row decodes: without `choose`, and of `choose`."""
-    rng, host, all_but_forward = random.Random(0), HostClock(), HostClock()
+def best_tokens(ops: Any, logits: torch.Tensor, *_: Any) -> torch.Tensor:
+    scores, token_ids = logits.max(1)
+    return torch.stack((token_ids.int(), scores.view(torch.int32)), dim=1)
+
+
+def milliseconds_a_step(model: Any, num_rows: int, settings: dict[str, Any], runs_ahead: bool) -> float:
+    """The median over the steps in which every row decodes."""
+    rng, clock = random.Random(0), HostClock()
     prompts = [rng.choices(range(1000), k=rng.randint(100, 300)) for _ in range(num_rows)]
     readings = []
-    model.engine.client.on_step = lambda report: readings.append((report, host(), all_but_forward()))
+    model.engine.client.on_step = lambda report: readings.append((report, clock()))
     with (
-        patch.object(PackedForward, "__call__", host.leaving_out(all_but_forward.leaving_out(PackedForward.__call__))),
-        patch.object(core, "choose", host.leaving_out(vars(core)["choose"])),
+        patch.object(PackedForward, "__call__", clock.leaving_out(PackedForward.__call__)),
+        patch.object(core, "choose", clock.leaving_out(vars(core)["choose"])),
+        patch.object(overlap, "pick", clock.leaving_out(best_tokens)),
+        patch.object(overlap, "can_pick", lambda *_: runs_ahead),
     ):
         model.engine.generate([hf_paged.Request(prompt, max_new_tokens=200, **settings) for prompt in prompts])
-    full = [(a, b) for a, b in pairwise(readings) if b[0].num_running == num_rows and not b[0].has_prefill]
-    own, both = (1000 * statistics.median(b[column] - a[column] for a, b in full) for column in (1, 2))
-    return own, both - own
+    full = [b - a for (_, a), (step, b) in pairwise(readings) if step.num_running == num_rows and not step.has_prefill]
+    return 1000 * statistics.median(full)
 
 
 def main() -> None:
@@ -67,8 +75,8 @@ def main() -> None:
     torch.set_num_threads(1)
     model = hf_paged.patch(tiny_model(1000), CONFIG)
     for name, settings in CASES.items():
-        own, choosing = milliseconds_a_step(model, num_rows, settings)
-        print(f"{num_rows} {name} rows: {own:.2f} ms a step, and {choosing:.2f} ms in the pass over 1,000 logits a row")
+        alone, ahead = (milliseconds_a_step(model, num_rows, settings, runs_ahead) for runs_ahead in (False, True))
+        print(f"{num_rows} {name} rows: {alone:.2f} ms a step, and {ahead:.2f} ms where steps run ahead")
 
 
 if __name__ == "__main__":

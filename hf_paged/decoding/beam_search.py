@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from hf_paged.decoding.beam_ranking import Ranking, rank
-from hf_paged.decoding.choice import Candidates, TokenQuery, random_bits
+from hf_paged.decoding.choice import Candidates, TokenQuery
 from hf_paged.decoding.grammar.masks import allows, apply_masks
 from hf_paged.decoding.grammar.matching import dead_end
+from hf_paged.decoding.random_numbers import RandomStream
 from hf_paged.decoding.sampling_params import FinishReason, SamplingParams
 from hf_paged.decoding.slices import row_slices
 from hf_paged.decoding.step import Step
@@ -100,7 +101,7 @@ class BeamSearch(DecodingStrategy):
     def _rank(self, index: int, scores: Tensor) -> Ranking:
         rules, seed, generator = self._rules, self.params.seed, None
         if seed is not None:
-            bits = random_bits(seed, self.prompts[index].index, self.num_steps)
+            bits = RandomStream(seed, self.prompts[index].index).bits(self.num_steps)
             generator = torch.Generator(scores.device).manual_seed(bits)
         own = slice(index * rules.num_beams, (index + 1) * rules.num_beams)
         return rank(scores[own], self._totals[own], own.start, rules.num_candidates, generator, not rules.sort_draws)

@@ -1,9 +1,7 @@
 """From a step's logits to its tokens, for all rows at once, whatever their settings."""
 
-from hashlib import blake2b
 from itertools import repeat
 from math import inf
-from struct import unpack
 from typing import Any
 
 import numpy as np
@@ -28,18 +26,6 @@ _MAX_NARROW_TOP_K = 256
 _MANY_ROWS, _MIN_TOKENS_PER_CANDIDATE = 64, 32
 # Stock's top-k keeps every token that ties with the k-th. A longer tie than this takes the wide path.
 _TIE_MARGIN = 8
-
-
-def random_bits(seed: int, stream: int, position: int) -> int:
-    """53 random bits that depend on nothing else, so neither the batch nor a preemption can disturb them."""
-    return int.from_bytes(blake2b(f"{seed:x}/{stream}/{position}".encode(), digest_size=8).digest(), "little") >> 11
-
-
-def uniforms(seed: int, streams: list[int], position: int) -> list[float]:
-    """Each stream's `random_bits` as a number in [0, 1), for less than it costs to ask one by one."""
-    pattern = f"{seed:x}/%d/{position}".encode()
-    digests = b"".join([blake2b(pattern % stream, digest_size=8).digest() for stream in streams])
-    return [(bits >> 11) / 2**53 for bits in unpack(f"<{len(streams)}Q", digests)]
 
 
 def choose(ops: Ops, logits: Tensor, queries: list[TokenQuery]) -> list[Candidates]:

@@ -8,9 +8,10 @@ from math import inf, isnan
 import torch
 from torch import Tensor
 
-from hf_paged.decoding.choice import Candidates, TokenQuery, random_bits, uniforms
+from hf_paged.decoding.choice import Candidates, TokenQuery
 from hf_paged.decoding.grammar.masks import allows, apply_masks
 from hf_paged.decoding.grammar.matching import Positions, dead_end
+from hf_paged.decoding.random_numbers import RandomStream
 from hf_paged.decoding.sampling_params import SamplingParams
 from hf_paged.decoding.seen_tokens import SeenTokens
 from hf_paged.decoding.slices import row_slices
@@ -26,18 +27,20 @@ class Sampler(DecodingStrategy):
         self.outputs = [OutputRow(prompts[source].tokens, len(prompts[source])) for source in self.sources]
         self.on_step = on_step
         self._live = list(range(len(self.outputs)))
-        self._streams = [
-            prompt.index * self.rows_per_prompt + n for prompt in prompts for n in range(self.rows_per_prompt)
-        ]
         sampling = None if params.seed is None else params
         self._queries = [TokenQuery(1, params.logprobs, sampling) for _ in self.sources]
+        self._live_queries = self._queries
         self._is_penalized = bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
-        self._seen: list[SeenTokens] = []  # Made at the first step, so that a request which waits holds none.
+        # These two are made at the first step, so that a request which waits holds none.
+        self._streams: list[RandomStream] = []
+        self._seen: list[SeenTokens] = []
         self._is_processed = bool(params.process or params.top_n or params.keep_scores or params.keep_logits)
         self.reads_logits = self._is_processed or self.positions is not None
         # Most requests are one row that no processor or criterion follows. A large batch's step is mostly these.
         self._is_lone = len(self.outputs) == 1 and not (self._is_processed or params.stop)
         self.is_plain = self._is_lone and not self.positions
+        if self.is_plain and not (sampling or params.min_new_tokens or self._is_penalized):
+            self.fixed_queries = self._queries
 
     def query(self, logits: Tensor, first_row: int) -> list[TokenQuery]:
         if self._is_processed:
@@ -51,31 +54,29 @@ class Sampler(DecodingStrategy):
         params, step = self.params, self.num_steps + is_ahead
         if self._is_penalized:
             self._seen = self._seen or self._list_prompts()
-            for query in self._queries:
+            for query in self._live_queries:
                 query.newest_row = -1
-        if len(self._queries) == 1:
-            if params.min_new_tokens:
-                self._queries[0].banned = params.banned_at(step)
-            if params.seed is not None:
-                self._queries[0].uniform = random_bits(params.seed, self._streams[0], step) / 2**53
-            return self._queries
-        queries, banned = [self._queries[row] for row in self._live], params.banned_at(step)
         if params.min_new_tokens:
-            for query in queries:
-                query.banned = banned
+            for query in self._live_queries:
+                query.banned = params.banned_at(step)
         if params.seed is not None:
-            numbers = uniforms(params.seed, [self._streams[row] for row in self._live], step)
-            for query, uniform in zip(queries, numbers, strict=True):
-                query.uniform = uniform
-        return queries
+            streams = self._streams or self._open_streams(params.seed)
+            for row in self._live:
+                self._queries[row].uniform = streams[row].uniform(step)
+        return self._live_queries
 
     def query_ahead(self, num_ahead: int) -> TokenQuery:
         """For an assistant: what a lone row will ask that many steps after the next. With the same random number, a
         like distribution tends to give the same token."""
         params, row, step = self.params, self._live[0], self.num_steps + num_ahead
-        uniform = 0.0 if params.seed is None else uniforms(params.seed, [self._streams[row]], step)[0]
+        uniform = 0.0 if params.seed is None else (self._streams or self._open_streams(params.seed))[row].uniform(step)
         mask = self.positions.masks()[row] if self.positions and not num_ahead else None
         return replace(self._queries[row], normalized=True, uniform=uniform, banned=params.banned_at(step), mask=mask)
+
+    def _open_streams(self, seed: int) -> list[RandomStream]:
+        count = self.rows_per_prompt
+        self._streams = [RandomStream(seed, prompt.index * count + n) for prompt in self.prompts for n in range(count)]
+        return self._streams
 
     def _list_prompts(self) -> list[SeenTokens]:
         in_prompts = [set(prompt.token_ids) for prompt in self.prompts]
@@ -171,6 +172,7 @@ class Sampler(DecodingStrategy):
         if going and self.positions:
             self.positions.follow([None if reason else token for token, reason in zip(newest, reasons, strict=True)])
         self._live, self.sources = going, list(range(len(going)))
+        self._live_queries = [self._queries[row] for row in going]
         return continuations
 
     def _check_allowed(self, positions: Positions, picks: list[Candidates]) -> None:

@@ -67,14 +67,14 @@ class OutputRow:
 class DecodingStrategy(ABC):
     """Continues one prompt, or several in lockstep. Each step calls `query` and then `advance`."""
 
-    reads_logits = True  # Or follows a grammar. If it does neither, it has `query_early`.
-    is_plain = False  # Whether it is one row that only an EOS or its length can end, and so has `append`.
-
     def __init__(self, prompts: list[Prompt], params: SamplingParams, rows_per_prompt: int) -> None:
         self.prompts = prompts
         self.params = params
         self.rows_per_prompt = rows_per_prompt
         self.num_steps = 0
+        self.reads_logits = True  # Or follows a grammar. If it does neither, it has `query_early`.
+        self.is_plain = False  # Whether it is one row that only an EOS or its length can end, and so has `append`.
+        self.fixed_queries: list[TokenQuery] | None = None  # What `query` would say, if that is the same at every step.
         # For each row that is still going, the live sequence whose logits it reads. Rows start on their prompt's.
         self.sources = [index for index in range(len(prompts)) for _ in range(rows_per_prompt)]
         self.outputs: list[OutputRow] = []  # Other threads read these, so tokens are only ever appended.

@@ -214,12 +214,9 @@ class EngineCore:
         if step.picks:
             token_ids, logprobs = step.picks.wait()
             watch.lap("choose")
-            for request in output.choosing:
-                row = request.sequences[0].newest_row
-                # Since the launch, the request or some of its rows may have ended.
-                if request.status is _RUNNING and not self._append(request, token_ids[row], logprobs[row]):
-                    rows = [sequence.newest_row for sequence in request.sequences]
-                    self._record(request, [Candidates((token_ids[row],), (logprobs[row],), 0.0) for row in rows])
+            for request, _ in self._append(_rows_of_choice(output, len(token_ids)), token_ids, logprobs):
+                rows = [sequence.newest_row for sequence in request.sequences]  # Some may have ended since the launch.
+                self._record(request, [Candidates((token_ids[row],), (logprobs[row],), 0.0) for row in rows])
             watch.lap("record")
             return
         assert step.logits is not None
@@ -228,50 +225,53 @@ class EngineCore:
             watch.lap("forward")
         choosing = _rows_of_choice(output, len(step.logits))
         while choosing:  # Again for each request whose guess at this token was right.
-            picks, ends = self._choose(step.logits, choosing)
+            picks, starts = self._choose(step.logits, choosing)
             watch.lap("choose")
-            guessed = []
-            for (request, row), start, end in zip(choosing, [0, *ends], ends, strict=False):
-                if request.status is not _RUNNING:  # Its query has failed, or another thread has ended it.
-                    continue
-                if request.strategy.is_plain:
-                    best, scores, logsumexp = picks[start]
-                    if self._append(request, best[0], scores[0] - logsumexp):
-                        continue
-                if self._record(request, picks[start:end]):
-                    guessed.append((request, row + 1))
-            choosing = guessed
+            # A row of wide beams has asked for no candidates.
+            token_ids = [best[0] if best else -1 for best, _, _ in picks]
+            logprobs = [scores[0] - logsumexp if scores else 0.0 for _, scores, logsumexp in picks]
+            guessed = set()
+            for request, start in self._append(starts, token_ids, logprobs):
+                if self._record(request, picks[start : start + len(request.strategy.sources)]):
+                    guessed.add(request)
+            choosing = [(request, row + 1) for request, row in choosing if request in guessed] if guessed else []
             watch.lap("record")
 
-    def _choose(self, logits: Tensor, choosing: Choosing) -> tuple[list[Candidates], list[int]]:
+    def _choose(self, logits: Tensor, choosing: Choosing) -> tuple[list[Candidates], Choosing]:
         """Each request says what it wants of its rows, and one batched pass answers them all. Returns the answers, and
-        where each request's end among them."""
+        where each request's start among them."""
         rows = [first + source for request, first in choosing for source in request.strategy.sources]
         if len(rows) != len(logits) or rows != list(range(len(rows))):
             logits = logits.index_select(0, upload(torch.tensor(rows, dtype=torch.long, device="cpu"), logits.device))
         queries: list[TokenQuery] = []
-        ends, end = [], 0
+        starts = []
         for request, _ in choosing:
+            starts.append((request, start := len(queries)))
             try:
-                queries += request.strategy.query(logits, end)
+                queries += request.strategy.fixed_queries or request.strategy.query(logits, start)
             except Exception as error:
                 if is_out_of_memory(error) and len(self.scheduler.running) > 1:
                     raise
                 self._retire(request, error)
                 queries += [TokenQuery()] * len(request.strategy.sources)
-            ends.append(end := len(queries))
-        return choose(self.runner.ops, logits, queries), ends
+        return choose(self.runner.ops, logits, queries), starts
 
-    def _append(self, request: RequestState, token_id: int, logprob: float) -> bool:
-        """`_record` for most rows of most steps: one that simply goes on. False, with nothing done, for any other."""
-        strategy, sequence = request.strategy, request.sequences[0]
-        if not strategy.is_plain or len(sequence.tokens) >= sequence.ahead_end or request.draft or request.is_scored:
-            return False
-        self._recording = request
-        if goes_on := strategy.append(token_id, logprob):
-            request.report_step()
-        self._recording = None
-        return goes_on
+    def _append(self, choosing: Choosing, token_ids: list[int], logprobs: list[float]) -> Choosing:
+        """Most requests in most steps are one row that simply goes on. Record those, and return the others."""
+        others = []
+        for request, row in choosing:
+            if request.status is not _RUNNING:  # It has been ended since the step was scheduled.
+                continue
+            strategy, sequence = request.strategy, request.sequences[0]
+            has_room = len(sequence.tokens) < sequence.ahead_end
+            is_simple = strategy.is_plain and has_room and not (request.draft or request.is_scored)
+            self._recording = request
+            if is_simple and strategy.append(token_ids[row], logprobs[row]):
+                request.report_step()
+            else:
+                others.append((request, row))
+            self._recording = None
+        return others
 
     def _record(self, request: RequestState, picks: list[Candidates]) -> bool:
         """Give the request its tokens. Returns whether the step has already computed its next logits."""

@@ -32,6 +32,9 @@ def early_table(output: SchedulerOutput[RequestState], vocab_size: int) -> "arra
     """What the step's rows want of their logits, before there are any."""
     queries: list[TokenQuery] = []
     for request in output.choosing:
+        if fixed := request.strategy.fixed_queries:
+            queries += fixed
+            continue
         first = request.sequences[0]
         is_ahead = first.num_computed > len(first.tokens)
         own = request.strategy.query_early(is_ahead)
@@ -44,8 +47,10 @@ def early_table(output: SchedulerOutput[RequestState], vocab_size: int) -> "arra
 
 def number_rows(output: SchedulerOutput[RequestState]) -> None:
     """Tell each sequence where its token lies among this step's. The step before must have been recorded."""
-    for row, sequence in enumerate([chunk.sequence for chunk in output.chunks if chunk.num_logits]):
+    row = 0
+    for _, sequence, _, _, _, num_logits in output.chunks:
         sequence.newest_row = row
+        row += num_logits
 
 
 class DevicePicks:

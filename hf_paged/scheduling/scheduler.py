@@ -25,7 +25,7 @@ class Scheduler(Generic[Group]):
         self.pool = BlockPool(limits.num_blocks, limits.retained_blocks)
         self._states = BlockPool(2**31)  # `max_sequences` is what bounds these.
         self._state_copies: list[int] = []
-        self.running: OrderedDict[Group, None] = OrderedDict()
+        self.running: dict[Group, None] = {}
         self.waiting: OrderedDict[Group, None] = OrderedDict()
         self.num_swapped_blocks = 0
         self._tickets = count()
@@ -182,8 +182,9 @@ class Scheduler(Generic[Group]):
         """Returns whether the step has room for more."""
         running, limits, chunks, pool = self.running, self.limits, output.chunks, self.pool
         block_size, budget, window = limits.block_size, limits.max_batch_tokens, limits.window
+        preemptions = self.counters.preemptions
         for group in list(running):
-            if group not in running:
+            if self.counters.preemptions != preemptions and group not in running:
                 return False
             # Most groups in most steps: one sequence, with one new token for which there is room.
             if len(group.sequences) == 1 and output.num_tokens < budget and not (window or group.is_scored):

@@ -82,6 +82,16 @@ def test_what_a_decode_step_asks_of_the_card(card, kind):
     assert step["calls"] + step["launches"] <= 15, step
 
 
+def test_what_a_step_with_prompts_asks_of_the_card(card):
+    """Each request is one prompt and one more token, and the next one's prompt joins that token's step."""
+    num_layers, config = 4, {"speculation": "off", "block_size": 16, "max_batch_tokens": 8, "frozen_weights": True}
+    engine = on_card(stock_model(num_hidden_layers=num_layers), prefix_caching=False, **config).engine
+    requests = [Request(prompt, max_new_tokens=2, eos_token_id=[]) for prompt in random_prompts(*[7] * 8)]
+    step = counts_by_step(card, engine, requests)[-4]
+    assert (step["syncs"], step["uploads"]) == (1, 1), step
+    assert step["replays"] and step["replays"] + step["calls"] + step["launches"] <= 4 * num_layers, step
+
+
 def test_preparing_a_request_asks_nothing_of_the_card(card):
     engine = on_card(stock_model(), frozen_weights=True).engine
     engine.snapshot()

@@ -2,15 +2,16 @@
 
 import random
 from array import array
+from hashlib import blake2b
 
 import pytest
 import torch
 import transformers
 
 from hf_paged.decoding.beam_ranking import rank
-from hf_paged.decoding.choice import random_bits, uniforms
 from hf_paged.decoding.penalties import CountPenalty, SharePenalty
 from hf_paged.decoding.prompt_lookup import PromptLookup
+from hf_paged.decoding.random_numbers import RandomStream
 from hf_paged.decoding.repetition import NGramBan, RepetitionPenalty
 from hf_paged.decoding.step import Step
 from tests.tiny import assert_matches_stock, left_padded, model_pair, random_prompts, served, stock_rows
@@ -75,9 +76,10 @@ def test_a_ranking_is_that_of_all_scores_with_a_seeds_whole_noise(shape, seed):
     assert got.totals == (scores + totals[:, None]).take(want).tolist()
 
 
-def test_many_streams_get_the_numbers_that_each_gets_alone():
-    for seed in (0, -5, 2**70):
-        assert uniforms(seed, [0, 7, 4000], 3) == [random_bits(seed, stream, 3) / 2**53 for stream in (0, 7, 4000)]
+def test_a_seed_keeps_its_random_numbers():
+    for seed, text in (0, b"0/7/30"), (-26, b"-1a/7/30"), (2**70, b"400000000000000000/7/30"):
+        bits = int.from_bytes(blake2b(text, digest_size=8).digest(), "little") >> 11
+        assert (RandomStream(seed, 7).bits(30), RandomStream(seed, 7).uniform(30)) == (bits, bits / 2**53)
 
 
 @pytest.mark.parametrize(
