@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 
 import torch
@@ -162,7 +163,7 @@ class EngineCore:
         latest = self._in_flight[-1]
         try:
             with torch.inference_mode(self._needs_inference_mode), self.snapshot.model.modes():
-                work()
+                copy_context().run(work)  # Ctrl-C could leave the model's stand-ins in this thread's own context.
         except Exception as error:
             self._recover((self._in_flight[-1] if self._in_flight else latest).output, error)
         else:

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from os import urandom
 from typing import Any
@@ -46,6 +47,9 @@ class Snapshots:
 
     def take(self, module: Any, in_use: tuple[Runner, Limits] | None = None) -> ModelSnapshot:
         """Raises `Unsupported` if the engine cannot serve the model. A pool that is `in_use` keeps its limits."""
+        return copy_context().run(self._take, module, in_use)  # So Ctrl-C cannot leave a probe's stand-ins behind.
+
+    def _take(self, module: Any, in_use: tuple[Runner, Limits] | None) -> ModelSnapshot:
         with self._lock:
             model, config = PagedModel(module, self._findings, self.config.frozen_weights), self.config
             layout = replace(model.cache_layout(config.block_size), is_int8=config.kv_cache_dtype == "int8")
