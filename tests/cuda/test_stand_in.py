@@ -11,6 +11,7 @@ from hf_paged import Request
 from hf_paged.cli.placement import choose_device_map
 from hf_paged.decoding.penalties import CountPenalty
 from hf_paged.ops.out_of_memory import is_out_of_memory
+from hf_paged.ops.transfer import Download
 from hf_paged.runner.capture import CudaRecorder
 from tests.cuda.test_engine import on_card
 from tests.models import test_lora as lora
@@ -36,6 +37,14 @@ def test_a_wait_is_counted_and_ends_a_capture(card, wait):
     assert card.counts["syncs"] == 1
     with pytest.raises(RuntimeError, match="capturing"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         wait(values)
+
+
+def test_a_download_arrives_only_with_a_wait(card):
+    values = torch.ones(2, device="cuda")
+    early, download = values.to("cpu", non_blocking=True), Download(values)
+    assert early.tolist() != [1, 1]
+    assert download.wait().tolist() == early.tolist() == [1, 1]
+    assert card.counts["syncs"] == 1
 
 
 def test_a_graph_follows_values_but_neither_python_nor_new_addresses(card):

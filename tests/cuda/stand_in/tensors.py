@@ -50,6 +50,7 @@ class Card:
     def __init__(self):
         self.counts = Counter()
         self._local = threading.local()
+        self._downloads, self._arriving = [], threading.Lock()
 
     @property
     def recording(self):
@@ -69,6 +70,14 @@ class Card:
             self.recording.append(INVALIDATED)
             raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({cause})")
         self.counts["syncs"] += 1
+        with self._arriving, torch.inference_mode():
+            while self._downloads:
+                Tensor.copy_(*self._downloads.pop())
+
+    def download(self, values):
+        """A copy to the host that nobody waits for holds nonsense until somebody does."""
+        self._downloads.append((target := torch.full_like(values, 111), values))
+        return target
 
     def add_work(self, kind, repeat):
         self.counts[kind] += 1
@@ -169,6 +178,8 @@ class Disguise(TorchFunctionMode):
         if to_card != on_card(tensor):
             self._card.transfer(to_card, non_blocking)
             options["copy"] = True
+            if non_blocking and not to_card:
+                return self._card.download(tensor.to(device, **options))
         return put_on_card(tensor.to("cpu", **options)) if to_card else tensor.to(device, **options)
 
     def _run(self, name, function, args, kwargs, lands_on_card, inputs):
