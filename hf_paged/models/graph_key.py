@@ -3,6 +3,7 @@
 from itertools import chain
 from typing import TYPE_CHECKING, Any, cast
 
+import torch
 from torch import Tensor
 
 from hf_paged.models.inspection import hook_ids, is_stock
@@ -38,7 +39,8 @@ def graph_key(model: "PagedModel") -> tuple[Any, ...] | None:
         for name, terms in (linear.adapters or {}).items()
         for term in terms
     ]
-    return model.findings, addresses, adapters, [settings_of(x) for x in modules if is_rotary(x)]
+    rotaries = [settings_of(x) for x in modules if is_rotary(x)]
+    return model.findings, addresses, adapters, rotaries, torch.backends.cuda.matmul.fp32_precision
 
 
 def _is_read_in_place(weight: Tensor) -> bool:

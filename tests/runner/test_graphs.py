@@ -1,6 +1,7 @@
 """Padding, and when a graph is made. The recorder here keeps the first call's forward, as a CUDA graph would."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -67,7 +68,7 @@ def test_chunks_without_logits_and_scored_tokens():
     assert (16, 15) in shapes_of(paged)
 
 
-def test_moved_weights_are_captured_again_and_hooks_are_not_captured():
+def test_moved_weights_or_another_precision_are_captured_again_and_hooks_never(request):
     stock, paged = model_pair(**CONFIG)
     captured = with_graphs(paged)
     assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
@@ -79,6 +80,11 @@ def test_moved_weights_are_captured_again_and_hooks_are_not_captured():
         with module.register_forward_hook(lambda *_: None):
             assert_matches_stock(stock, paged, random_prompts(5, 6), **LENGTH)
     assert captured == [1, 1]
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(partial(setattr, matmul, "fp32_precision", matmul.fp32_precision))
+    matmul.fp32_precision = "tf32"
+    assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
+    assert captured == [1, 1, 1]
 
 
 def test_each_active_adapter_is_captured():
