@@ -80,7 +80,7 @@ class PackedForward:
         """The first `num_wanted` logits, from what `begin` gave."""
         if self._trunk:
             rows = self._trunk.logits(self._step(cache, [], inputs), rows[: num_wanted or 1])
-        return (rows if len(rows) == num_wanted else rows[:num_wanted]).float()
+        return (rows if len(rows) == num_wanted else rows[:num_wanted]).float().contiguous()
 
     def _step(self, cache: KVBlocks, states: list[Tensor], inputs: ModelInput) -> Step:
         return Step(

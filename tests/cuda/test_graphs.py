@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 
 from hf_paged import Request
 from hf_paged.runner.capture import CudaRecorder
+from hf_paged.runner.sizing import grown_size
 from tests.cuda.test_engine import any_card, on_card  # noqa: F401
 from tests.models import test_lora as lora
 from tests.tiny import HYBRID_KINDS, KINDS, assert_matches_stock, random_prompts, served, stock_model
@@ -147,14 +149,10 @@ def test_a_model_that_waits_for_the_card_goes_on_eagerly():
 
 
 @pytest.mark.cuda_emulated
-def test_neither_a_step_with_prompts_nor_a_growing_pool_waits_or_launches(card):
+def test_a_step_with_prompts_is_one_replay_and_its_pool_grows_without_a_wait(card):
     paged = on_card(stock_model(), speculation="off")
-    cache, counts = paged.engine.snapshot().runner.cache, []
-    for lengths in ((2, 3), (4, 2), (1, 9)):
-        requests = [Request(prompt, max_new_tokens=1) for prompt in random_prompts(*lengths)]
-        paged.engine.generate(requests)
-    runner = paged.engine.snapshot().runner
-    execute = runner.execute
+    runner, counts = paged.engine.snapshot().runner, []
+    execute, requests = runner.execute, [Request(prompt, max_new_tokens=1) for prompt in random_prompts(2, 3)]
 
     def counted(*arguments):
         before = card.counts.copy()
@@ -163,7 +161,14 @@ def test_neither_a_step_with_prompts_nor_a_growing_pool_waits_or_launches(card):
         return result
 
     runner.execute = counted
-    paged.engine.generate(requests)
-    [step] = counts
+    for _ in range(3):
+        paged.engine.generate(requests)
+    step = counts[2]
     assert (step["replays"], step["syncs"], step["uploads"]) == (1, 0, 2)  # The second has the pool's addresses.
-    assert step["launches"] + step["calls"] <= 4 * len(cache.layers)
+    assert step["launches"] + step["calls"] <= 4 * len(runner.cache.layers)
+
+
+@pytest.mark.parametrize(("held", "touched", "most", "expected"), [(0, 9, 20, 20), (0, 9, 500, 36), (30, 31, 32, 60)])
+def test_a_pool_on_a_card_grows_seldom_and_not_far_past_the_work(held, touched, most, expected):
+    cache = SimpleNamespace(num_blocks=held, layers=[SimpleNamespace(is_cpu=False)])
+    assert grown_size(cache, SimpleNamespace(num_touched=touched, num_blocks=1000), most) == expected

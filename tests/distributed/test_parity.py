@@ -220,6 +220,28 @@ def test_all_ranks_record_and_replay_the_same_steps(tmp_path):
     assert on_ranks(2, recordings_made, tmp_path) == [[4, 1, 16], [4, 1, 16]]
 
 
+def captures_of_a_server(folder):
+    model = sharded(folder, backend="reference", max_batch_tokens=16, max_sequences=2)
+    client = model._paged_client
+    graphs = client.snapshots.runner.graphs = StepGraphs(model.device, lambda: lambda work: work)
+    client.capture_graphs(model.engine.snapshot())
+    assert not graphs.replays  # The ranks still run their own scripts.
+    if client.tp_group.rank:
+        client.follow(model)
+    else:
+        client.lead_alone()
+        client.capture_graphs(model.engine.snapshot())
+        stock = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        assert_matches_stock(stock, model, PROMPTS[:1], max_new_tokens=1)
+        client.dismiss()
+    return [shape[:2] for shape in graphs.replays]
+
+
+def test_followers_capture_with_a_server_that_starts(tmp_path):
+    saved(tmp_path)
+    assert on_ranks(2, captures_of_a_server, tmp_path) == [[(16, 15), (2, 2), (1, 1)]] * 2
+
+
 def collectives_of_a_step(folder):
     model = sharded(folder)
     model._paged_client.tp_group.calls.clear()
