@@ -39,6 +39,7 @@ NOT_TRANSFORMERS = {
     *("_adapter_names_pre_forward_hook", "_enable_peft_forward_hooks", "_disable_adapters"),  # PEFT's.
     "_adapters_disabled",  # PEFT's too.
     *("_C", "_is_param", "_make_wrapper_subclass"),  # torch's, for a tensor subclass.
+    *("_world", "_scaled_dot_product_flash_attention"),  # torch's, on a GPU.
     *("_stock_class", "_plain_class", "_alias_of"),  # Ours.
     *("_bias", "_packed", "_scale", "_zero_point", "_duration", "_STATUS_ALLOC_FAILED"),  # The ends of names.
     "_name_or_path",  # It is theirs, but we only leave it out of a comparison.
