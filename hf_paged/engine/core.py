@@ -1,7 +1,7 @@
 """The running batch, and its step."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -12,23 +12,22 @@ from torch import Tensor
 from hf_paged.decoding.choice import Candidates, TokenQuery, choose
 from hf_paged.decoding.strategy import Continuation
 from hf_paged.engine.extras import live_rows
-from hf_paged.engine.overlap import DevicePicks, can_run_ahead, early_table, number_rows
+from hf_paged.engine.overlap import DevicePicks, can_run_ahead, early_table
 from hf_paged.engine.pairs import PairsState
 from hf_paged.engine.request_state import RequestState, TooLarge
 from hf_paged.engine.scoring import score_step
 from hf_paged.engine.snapshot import ModelSnapshot
 from hf_paged.engine.speculation import Speculator, expects_drafts
 from hf_paged.engine.step_report import StepReport, Stopwatch, Watcher
+from hf_paged.engine.step_rows import Choosing, embedded_rows, first_rows, number_rows, rows_of_choice
 from hf_paged.models.inspection import has_global_hooks
 from hf_paged.ops.out_of_memory import is_out_of_memory
 from hf_paged.ops.transfer import upload
 from hf_paged.runner.sizing import grown_size, shrunk_limits
-from hf_paged.scheduling.output import Chunk, SchedulerOutput
+from hf_paged.scheduling.output import SchedulerOutput
 from hf_paged.scheduling.scheduler import Scheduler
 from hf_paged.scheduling.sequence import Status
 
-# The requests that are to get a token, each with the row of the step's logits at which its own start.
-Choosing = list[tuple[RequestState, int]]
 _RUNNING = Status.RUNNING  # Looking up an enum's member is slow.
 
 
@@ -160,12 +159,11 @@ class EngineCore:
 
     def _attempt(self, work: Callable[[], None]) -> None:
         assert self.snapshot
-        latest = self._in_flight[-1]
         try:
             with torch.inference_mode(self._needs_inference_mode), self.snapshot.model.modes():
                 copy_context().run(work)  # Ctrl-C could leave the model's stand-ins in this thread's own context.
         except Exception as error:
-            self._recover((self._in_flight[-1] if self._in_flight else latest).output, error)
+            self._recover(self._in_flight[-1].output, error)
         else:
             self._is_torn = False
 
@@ -192,13 +190,13 @@ class EngineCore:
         for request in output.rejected:
             self._retire(request, self._too_large(request))
         num_blocks = grown_size(self.runner.cache, self.scheduler.pool, self.max_blocks)
-        embeddings = _embeddings(output) if self._has_extras else []
+        embeddings = embedded_rows(output) if self._has_extras else []
         wants_hidden = self._has_extras and any(request.hidden_states for request in self.scheduler.running)
         is_early = before or all(chunk.group.runs_ahead and not chunk.draft for chunk in output.chunks)
         table = early_table(output, model.num_logits) if is_early and output.choosing else None
         newest = before.token_ids if before else None
         result = self.runner.run(model, output, num_blocks, embeddings, wants_hidden, table, newest)
-        for chunk, row in _first_rows(output) if result.hidden_states else ():
+        for chunk, row in first_rows(output) if result.hidden_states else ():
             if chunk.group.hidden_states:
                 chunk.group.hidden_states.record(chunk, row, result.hidden_states, chunk.group.strategy)
         self.scheduler.counters.computed_tokens += output.num_tokens
@@ -215,7 +213,7 @@ class EngineCore:
         if step.picks:
             token_ids, logprobs = step.picks.wait()
             watch.lap("choose")
-            for request, _ in self._append(_rows_of_choice(output, len(token_ids)), token_ids, logprobs):
+            for request, _ in self._append(rows_of_choice(output, len(token_ids)), token_ids, logprobs):
                 rows = [sequence.newest_row for sequence in request.sequences]  # Some may have ended since the launch.
                 self._record(request, [Candidates((token_ids[row],), (logprobs[row],), 0.0) for row in rows])
             watch.lap("record")
@@ -224,7 +222,7 @@ class EngineCore:
         if output.scored:
             score_step(self.runner.ops, self.scheduler, output, step.logits)
             watch.lap("forward")
-        choosing = _rows_of_choice(output, len(step.logits))
+        choosing = rows_of_choice(output, len(step.logits))
         while choosing:  # Again for each request whose guess at this token was right.
             picks, starts = self._choose(step.logits, choosing)
             watch.lap("choose")
@@ -346,32 +344,3 @@ class EngineCore:
                 return
         for request in [chunk.group for chunk in output.chunks] or self.requests:
             request.finish(error)
-
-
-def _first_rows(output: SchedulerOutput[RequestState]) -> Iterator[tuple[Chunk, int]]:
-    """Each chunk, with the place of its first token among the step's."""
-    row = 0
-    for chunk in output.chunks:
-        yield chunk, row
-        row += chunk.end - chunk.start + len(chunk.draft)
-
-
-def _embeddings(output: SchedulerOutput[RequestState]) -> list[tuple[int, Tensor]]:
-    runs = []
-    for (request, sequence, start, end, _, _), row in _first_rows(output):
-        if request.has_embeddings:
-            given = request.strategy.prompts[sequence.prompt_index].embeddings
-            if given is not None and start < len(given):
-                runs.append((row, given[start:end]))
-    return runs
-
-
-def _rows_of_choice(output: SchedulerOutput[RequestState], num_rows: int) -> Choosing:
-    if num_rows == len(output.choosing) and not output.scored:  # A row each.
-        return list(zip(output.choosing, range(num_rows), strict=True))
-    first_rows: dict[RequestState, int] = {}
-    end_row = 0
-    for chunk in output.chunks:
-        end_row += chunk.num_logits
-        first_rows.setdefault(chunk.group, end_row - 1 - len(chunk.draft))  # Those before are only scored.
-    return [(request, first_rows[request]) for request in output.choosing]

@@ -45,14 +45,6 @@ def early_table(output: SchedulerOutput[RequestState], vocab_size: int) -> "arra
     return pick_table(queries, vocab_size)
 
 
-def number_rows(output: SchedulerOutput[RequestState]) -> None:
-    """Tell each sequence where its token lies among this step's. The step before must have been recorded."""
-    row = 0
-    for _, sequence, _, _, _, num_logits in output.chunks:
-        sequence.newest_row = row
-        row += num_logits
-
-
 class DevicePicks:
     """A step's tokens, from when their choice is launched. `newest` are those of the step before, if it ran ahead."""
 

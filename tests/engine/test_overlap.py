@@ -14,6 +14,8 @@ from hf_paged.engine.core import EngineCore
 from hf_paged.runner.runner import Runner
 from tests.engine.host_picks import pick_on_host
 from tests.engine.test_interrupts import run_interrupted
+from tests.server.byte_model import byte_model, stock_text
+from tests.server.live import serving
 from tests.tiny import (
     VOCAB,
     assert_matches_stock,
@@ -212,6 +214,19 @@ def test_another_callers_stream_survives_ctrl_c(ahead):
     interrupted_beside_a_stream(None)
     for line in random.Random(0).sample(range(1, interrupted_beside_a_stream(None)), 25):
         interrupted_beside_a_stream(line)
+
+
+def test_the_servers_requests_run_ahead(ahead):
+    stock = byte_model()
+    expected = stock_text(stock, "Hello", max_new_tokens=6)
+    with serving(hf_paged.patch(stock, PagedConfig(speculation="off"))) as client:
+        ahead.clear()
+        assert client.generate_stream(max_new_tokens=6, stop=["never"])[-1]["generated_text"] == expected
+        assert ahead == [False] + [True] * 5
+        ahead.clear()
+        fields = {"max_tokens": 4, "min_tokens": 4, "top_p": 0.9, "frequency_penalty": 0.5, "repetition_penalty": 1.1}
+        assert client.post("/v1/completions", json={"model": "tgi", "prompt": "Hello", **fields}).status_code == 200
+        assert ahead == [False] + [True] * 3
 
 
 def test_threads_take_over_each_others_steps(ahead):
