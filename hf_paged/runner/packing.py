@@ -1,5 +1,6 @@
 """From a `SchedulerOutput` to a `ModelInput`. It runs in every step, so it works a column at a time where it can."""
 
+import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -67,14 +68,14 @@ def pack(
         max_query_len = 1 if bucket.is_decode else bucket.num_tokens
     indices = array("i")
     for column in (token_ids, positions, slots, query_starts, context_lens, table_starts, logit_rows, choices):
-        indices.fromlist(column)
+        indices.frombytes(_as_int32(column))
     indices.frombytes(b"".join(tables or [array("i", [0])]))
     indices.extend([0] * (-len(indices) % 4))
     if extra is not None:
         indices += extra
     if unknown and unknown[-1] == len(unknown) - 1:
         unknown = []
-    indices.fromlist(output.copies + newest_rows + unknown)
+    indices.frombytes(_as_int32(output.copies + newest_rows + unknown))
     stateful = output.chunks if output.num_states else ()
     return ModelInput(
         torch.frombuffer(indices, dtype=torch.int32),
@@ -95,17 +96,22 @@ def pack(
     )
 
 
+def _as_int32(values: list[int]) -> bytes:
+    return struct.pack(f"{len(values)}i", *values)  # In less than half the time of an array's `fromlist`.
+
+
 def _decode_columns(chunks: list[Chunk], tables: "list[array[int]]", size: int) -> _Columns | None:
     """None unless each chunk is one of its sequence's tokens, with logits."""
-    starts = [start for _, _, start, end, draft, num_logits in chunks if end - start == num_logits == 1 and not draft]
-    if len(starts) < len(chunks):
+    count = len(chunks)
+    _, sequences, starts, ends, drafts, num_logits = zip(*chunks, strict=True) if chunks else [()] * 6
+    if any(drafts) or num_logits.count(1) != count or sum(ends) - sum(starts) != count:
         return None
-    texts = [chunk.sequence.tokens for chunk in chunks]
-    token_ids = [text[at] if at < len(text) else _UNKNOWN for text, at in zip(texts, starts, strict=True)]
-    unknown = [row for row, token_id in enumerate(token_ids) if token_id == _UNKNOWN]
+    token_ids = [x.tokens[at] if at < len(x.tokens) else _UNKNOWN for x, at in zip(sequences, starts, strict=True)]
     slots = [table[at // size] * size + at % size for table, at in zip(tables, starts, strict=True)]
-    rows, newest_rows = list(range(len(starts) + 1)), [chunks[row].sequence.newest_row for row in unknown]
-    return _Columns(token_ids, starts, slots, rows, [at + 1 for at in starts], rows[:-1], 1, unknown, newest_rows)
+    rows = list(range(count))
+    unknown = [row for row in rows if token_ids[row] == _UNKNOWN]
+    newest_rows = [sequences[row].newest_row for row in unknown]
+    return _Columns(token_ids, list(starts), slots, [*rows, count], list(ends), rows, 1, unknown, newest_rows)
 
 
 def _chunk_columns(chunks: list[Chunk], size: int) -> _Columns:

@@ -182,9 +182,9 @@ class Scheduler(Generic[Group]):
         """Returns whether the step has room for more."""
         running, limits, chunks, pool = self.running, self.limits, output.chunks, self.pool
         block_size, budget, window = limits.block_size, limits.max_batch_tokens, limits.window
-        preemptions = self.counters.preemptions
+        has_preempted = False
         for group in list(running):
-            if self.counters.preemptions != preemptions and group not in running:
+            if has_preempted and group not in running:
                 return False
             # Most groups in most steps: one sequence, with one new token for which there is room.
             if len(group.sequences) == 1 and output.num_tokens < budget and not (window or group.is_scored):
@@ -214,6 +214,7 @@ class Scheduler(Generic[Group]):
                     sequence.free_before((sequence.num_computed - window + 1) // block_size, self.pool)
             num_new_blocks = self._blocks_to_extend(group) if group.is_extended else self._blocks_to_append(group)
             while num_new_blocks > self.pool.num_free:
+                has_preempted = True
                 if self._preempt_latest(output) is group:
                     return False
             if group.is_extended:
