@@ -64,7 +64,8 @@ class AttentionBatch:
 
     Sequence `s` owns tokens `query_starts[s]:query_starts[s + 1]`, the last of its `context_lens[s]`. Its blocks are
     `block_tables[table_starts[s]:]`. It may read blocks that another sequence writes in the same step. A padding
-    sequence has one token, slot -1 and context length 0: it writes nothing and attends to zeros.
+    sequence has one token, slot -1 and context length 0: it writes nothing and attends to zeros. On CUDA, padding may
+    also be sequences with no tokens, and tokens of slot -1 past the last sequence, whose results are undefined.
 
     A block that lies wholly before the window or chunk of all of a sequence's queries may have been freed. Its entry
     in the table is then still a valid index, but the block may hold anything.

@@ -1,4 +1,4 @@
-"""Long prompt chunks go to torch's FlashAttention, which is faster than our kernel once copying the keys is cheap."""
+"""Long prompt chunks go to torch's FlashAttention, whose larger tiles should repay the copy of their keys."""
 
 import torch
 from torch import Tensor

@@ -16,6 +16,7 @@ from hf_paged.ops.operands import DTYPES, Activation, Linear
 from hf_paged.ops.quantized import QuantizedWeight
 
 _MAX_EXPANDED_WEIGHTS = 1 << 24  # At a time, so that a quantized head never stands whole in floats.
+# Up to this many, a matmul takes the time of reading its weights, and ours joins several. With more, cuBLAS should win.
 _FEW_ROWS = 32
 # Our grouped matmul reads an expert's weights once for this many rows. With more on average, tensor cores should win.
 _FEW_ROWS_PER_EXPERT = 4
