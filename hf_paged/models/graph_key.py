@@ -27,14 +27,14 @@ def graph_key(model: "PagedModel") -> tuple[Any, ...] | None:
     wrapped = [x for x in weights if hasattr(x, "__tensor_flatten__")]
     if not all(map(_is_read_in_place, wrapped)):
         return None
-    others = [x for part in modules for x in part._buffers.values() if x is not None]
+    others = list(model.buffers)
     if model.slow_layers:
         if not all(is_stock(x) and not hook_ids(x) for x in modules if x not in model.lora.linears):
             return None
         others += [x for part in modules for x in vars(part).values() if isinstance(x, Tensor)]
     addresses = [x.data_ptr() for tensor in chain(weights, others) for x in inner_tensors(tensor)]
     adapters = [
-        (name, cast(Tensor, term.a.weight).data_ptr(), term.scale)
+        (name, cast(Tensor, term.a.weight).data_ptr(), len(term.a.weight), term.a.weight.dtype, term.scale)
         for linear in model.lora.linears.values()
         for name, terms in (linear.adapters or {}).items()
         for term in terms

@@ -197,6 +197,11 @@ class PagedModel:
         return PackedForward(self.caller, self.spec, self.ops, [], self.watched_modules(), uses_kernels=True)
 
     @lazy_property
+    def buffers(self) -> list[Tensor]:
+        """Held for the graphs that read them. A stock forward with dynamic RoPE replaces one, even during a call."""
+        return [x for module in self._modules for x in module._buffers.values() if x is not None]
+
+    @lazy_property
     def graph_key(self) -> tuple[Any, ...] | None:
         return graph_key(self)
 

@@ -41,6 +41,8 @@ class PagedKVCache(KVBlocks):
             new = self._empty(num_blocks, self.layout.layers[index])
             if len(old):
                 new[: len(old)] = old
+                if old.is_cuda:  # It may have been allocated on another stream, which would reuse it before the copy.
+                    old.record_stream(torch.cuda.current_stream(old.device))
             self.layers[index] = new
         self._write_addresses()
         self.num_blocks = num_blocks
@@ -82,8 +84,8 @@ class PagedKVCache(KVBlocks):
         self.num_blocks = 0
         self.states = [self._empty_states(0, state) for state in self.layout.states]
         self.checked.clear()
+        # The addresses are left to `grow`. A write on this caller's stream could land after that of the next pool.
         self.layers[:] = [self._empty(0, layer) for layer in self.layout.layers]
-        self._write_addresses()
 
     def swap_out(self, ticket: int, blocks: list[int]) -> None:
         """Keep a copy of `blocks` in host memory: one gather and one transfer a layer."""

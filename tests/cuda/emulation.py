@@ -22,6 +22,8 @@ LIBRARY_VARIABLE = "HF_PAGED_TEST_EMULATOR"
 @torch.library.impl("aten::mm.dtype", "CPU")
 def _mm_with_a_wider_result(left, right, out_dtype):
     """Torch has this for CUDA only."""
+    if left.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+        raise RuntimeError("gemm input type at::Half and output type float is not supported")
     return left.to(out_dtype) @ right.to(out_dtype)
 
 

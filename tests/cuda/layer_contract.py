@@ -1,5 +1,7 @@
 """The kernels that join a layer's operations, on a card and in the emulator alike."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -44,6 +46,14 @@ class LayerContract(FewRowsCorners):
     def test_logits_are_not_rounded_to_16_bits(self, ops, device, dtype, rows):
         hidden, head = randn(rows, 64, dtype=dtype).to(device), random_linear(24, 64, dtype, False, device)
         assert_close(ops.logits(hidden, head), dense_linear(hidden, head), torch.float32)
+
+    def test_logits_when_torch_may_sum_in_float16(self, ops, device, request):
+        allow = partial(setattr, torch.backends.cuda.matmul, "allow_fp16_accumulation")
+        request.addfinalizer(partial(allow, False))
+        allow(True)
+        hidden, head = randn(40, 16, dtype=torch.float16), random_linear(24, 16, torch.float16, False, device)
+        logits = ops.logits(hidden.to(device), head)
+        assert torch.equal(logits, torch.nn.functional.linear(hidden.to(device), head.weight).float())
 
     @pytest.mark.parametrize(
         ("dtype", "head_dim", "rotary_dim", "centered"),

@@ -168,6 +168,22 @@ def test_a_step_with_prompts_is_one_replay_and_its_pool_grows_without_a_wait(car
     assert step["launches"] + step["calls"] <= 4 * len(runner.cache.layers)
 
 
+@pytest.mark.cuda_emulated
+def test_a_pool_is_safe_from_the_callers_other_streams(card):
+    """What one stream still has to do must neither land on the next pool, nor read memory that another may reuse."""
+    paged = on_card(stock_model(num_hidden_layers=1))
+    paged.engine.generate([Request([5], max_new_tokens=1)])
+    cache = paged.engine.snapshot().runner.cache
+    cache.grow(1)
+    [old] = cache.layers
+    with torch.cuda.stream(side := torch.cuda.Stream()):
+        cache.grow(2)
+        assert old.used_on is side
+        card.counts.clear()
+        cache.release()
+    assert not card.counts["uploads"]
+
+
 @pytest.mark.parametrize(("held", "touched", "most", "expected"), [(0, 9, 20, 20), (0, 9, 500, 36), (30, 31, 32, 60)])
 def test_a_pool_on_a_card_grows_seldom_and_not_far_past_the_work(held, touched, most, expected):
     cache = SimpleNamespace(num_blocks=held, layers=[SimpleNamespace(is_cpu=False)])

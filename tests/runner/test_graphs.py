@@ -1,6 +1,7 @@
 """Padding, and when a graph is made. The recorder here keeps the first call's forward, as a CUDA graph would."""
 
 import copy
+import weakref
 from functools import partial
 
 import peft
@@ -98,6 +99,19 @@ def test_each_active_adapter_is_captured():
     assert captured == [1, 1]
 
 
+def test_an_adapter_of_another_rank_in_the_same_memory_is_captured_again():
+    config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["v_proj"], r=8, init_lora_weights=False)
+    stock = peft.get_peft_model(stock_model(num_hidden_layers=1), config).eval()
+    paged = hf_paged.patch(copy.deepcopy(stock), hf_paged.PagedConfig(**CONFIG))
+    captured = with_graphs(paged)
+    assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
+    for model in (stock, paged):
+        a, b = (weight for name, weight in model.named_parameters() if "lora" in name)
+        a.data, b.data = a.data[:4], b.data.view(-1, 4)[: len(b)]
+    assert_matches_stock(stock, paged, random_prompts(5), **LENGTH)
+    assert captured == [1, 1]
+
+
 def test_a_failed_capture_warns_once_and_runs_eagerly():
     stock, paged = model_pair(**CONFIG)
     captured = with_graphs(paged, [RuntimeError("not while capturing")])
@@ -131,6 +145,19 @@ def test_rope_that_goes_by_the_length_is_replayed_up_to_its_threshold(shape):
     assert not captured
     assert_matches_stock(stock, paged, random_prompts(12), max_new_tokens=8, min_new_tokens=8)
     assert captured == [1]
+
+
+def test_a_buffer_that_a_graph_reads_lasts_as_long_as_the_call():
+    _, paged = model_pair("llama-dynamic-rope", speculation="off", **CONFIG)
+    captured, stream = with_graphs(paged), paged.engine.stream(hf_paged.Request([5, 6], **LENGTH))
+    frequencies = weakref.ref(paged.model.rotary_emb.inv_freq)
+    for _ in range(3):
+        next(stream)
+    with torch.no_grad():
+        paged(torch.tensor(random_prompts(30)))
+    assert captured == [1]
+    assert paged.model.rotary_emb.inv_freq is not frequencies()
+    assert frequencies() is not None
 
 
 def test_a_step_with_a_long_chunk_runs_eagerly_and_says_where_that_lies(monkeypatch):

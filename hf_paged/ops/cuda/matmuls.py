@@ -46,7 +46,10 @@ class CudaMatmuls(CudaLauncher):
     def logits(self, hidden: Tensor, head: Linear) -> Tensor:
         if self._takes_few_rows(hidden, (head,)):
             return self._launch_linear(hidden, (head,), torch.float32)
-        if isinstance(head.weight, Tensor) and head.bias is None and self._is_16_bit_product(hidden, (head,)):
+        # Torch refuses a float32 result while it is allowed to sum in float16.
+        sums_in_float16 = hidden.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation
+        can_widen = head.bias is None and not sums_in_float16
+        if isinstance(head.weight, Tensor) and can_widen and self._is_16_bit_product(hidden, (head,)):
             output = torch.mm(hidden.reshape(-1, hidden.shape[-1]), head.weight.T, out_dtype=torch.float32)
             return output.view(*hidden.shape[:-1], -1)
         quantized = self._quantized_linear(hidden, head, wants_float32=True)

@@ -159,6 +159,7 @@ def stand_in_card():
             patch.setattr(torch.cuda, name, replacement)
         patch.setattr(torch, "Generator", Generator)
         patch.setattr(torch.Tensor, "_make_wrapper_subclass", staticmethod(make_wrapper_subclass))
+        patch.setattr(torch.Tensor, "record_stream", lambda tensor, stream: setattr(tensor, "used_on", stream))
         patch.setattr(threading.Thread, "_bootstrap_inner", run_disguised)
         patch.setattr(CudaOps, "_import_native", lambda ops: extension)
         patch.setattr(capture, "_driver", partial(_driver, card))
