@@ -90,18 +90,21 @@ def test_every_kernel_passes_the_first_use_check(emulated_ops, device, dtype, he
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "layout", "counts", "expected"),
+    ("card", "dtype", "layout", "counts", "num_launches", "is_grouped_by_torch"),
     [
-        (Card.SM90_LARGE, torch.bfloat16, "plain", [2, 0, 10], "ours"),
-        (Card.SM90_LARGE, torch.bfloat16, "plain", [3, 0, 10], "grouped"),
-        (Card.SM90_LARGE, torch.bfloat16, "transposed", [0, 13, 0], "grouped"),
-        (Card.SM90_LARGE, torch.bfloat16, "sliced", [3, 9, 1], "grouped"),
-        (Card.SM90_LARGE, torch.bfloat16, "transposed-sliced", [3, 0, 10], "loop"),
-        (Card.SM90_LARGE, torch.float16, "plain", [3, 0, 10], "loop"),
-        (Card.SM80, torch.bfloat16, "plain", [3, 0, 10], "loop"),
+        (Card.SM90_LARGE, torch.bfloat16, "plain", [2, 0, 10], 1, False),
+        (Card.SM90_LARGE, torch.bfloat16, "plain", [3, 0, 10], 0, True),
+        (Card.SM90_LARGE, torch.bfloat16, "transposed", [0, 13, 0], 0, True),
+        (Card.SM90_LARGE, torch.bfloat16, "sliced", [3, 9, 1], 0, True),
+        # These loop over the experts, and our matmul for few rows takes each that has dense rows of weights.
+        (Card.SM90_LARGE, torch.bfloat16, "transposed-sliced", [3, 0, 10], 0, False),
+        (Card.SM90_LARGE, torch.float16, "plain", [3, 0, 10], 2, False),
+        (Card.SM80, torch.bfloat16, "plain", [3, 0, 10], 2, False),
     ],
 )
-def test_which_matmul_serves_the_experts(emulated_ops, monkeypatch, card, dtype, layout, counts, expected):
+def test_which_matmul_serves_the_experts(
+    emulated_ops, monkeypatch, card, dtype, layout, counts, num_launches, is_grouped_by_torch
+):
     ops, hidden = emulated_ops.on(card), randn(sum(counts), 16, dtype=dtype)
     weight, bias = randn(3, 24, 16, dtype=dtype, seed=1, scale=0.25), randn(3, 24, dtype=dtype, seed=2, scale=0.5)
     experts, starts = Linear(WEIGHT_LAYOUTS[layout](weight), bias), torch.tensor([0, *counts]).cumsum(0).int()
@@ -112,8 +115,8 @@ def test_which_matmul_serves_the_experts(emulated_ops, monkeypatch, card, dtype,
         right = torch.cat(list(map(dense_linear, hidden.split(counts), map(Linear, weight, bias))))
         assert_close(ops.grouped_linear(hidden, starts, experts), right, dtype)
 
-    assert ops.count("launches", multiply) == (expected == "ours")
-    assert grouped_mm.called == (expected == "grouped")
+    assert ops.count("launches", multiply) == num_launches
+    assert grouped_mm.called == is_grouped_by_torch
 
 
 @every_scheme
