@@ -31,6 +31,7 @@ def test_a_lead_is_the_median_of_the_rounds_ratios():
     ]
 
 
+@pytest.mark.slow
 def test_stock_and_another_checkout_run_every_workload(model, tmp_path):
     shutil.copytree(ROOT / "hf_paged", tmp_path / "hf_paged")
     with (tmp_path / "hf_paged/__init__.py").open("a") as file:

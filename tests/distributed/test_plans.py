@@ -75,7 +75,8 @@ def check_kinds(folders):
         distributed.barrier()
 
 
-@pytest.mark.parametrize("num_ranks", [2, 3])  # Three ranks split unevenly, and two of them share a KV head.
+# Three ranks split unevenly, and two of them share a KV head.
+@pytest.mark.parametrize("num_ranks", [pytest.param(2, marks=pytest.mark.slow), 3])
 def test_each_kind_of_plan_gives_stocks_logits(tmp_path, num_ranks):
     on_ranks(num_ranks, check_kinds, [save(tmp_path, model_type) for model_type in KINDS])
 
