@@ -47,6 +47,8 @@ def most_grouped_tokens(module: Any, ops: Ops) -> int:
     except LookupError:
         return 0
     top_k = getattr(vars(module)["config"], "num_experts_per_tok", None) or _USUAL_TOP_K
+    if isinstance(top_k, list):  # Hunyuan has one for each layer.
+        top_k = max(top_k)
     return min(map(ops.max_grouped_rows, linears)) // top_k
 
 

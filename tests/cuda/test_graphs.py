@@ -52,6 +52,18 @@ def test_which_kinds_of_model_get_graphs(kind):
     assert check_with_graphs(kind) == expected_shapes(kind)
 
 
+@pytest.mark.usefixtures("any_card")
+@pytest.mark.filterwarnings("error:hf_paged")
+def test_each_layer_may_choose_its_own_number_of_experts():
+    sizes = {"vocab_size": 97, "hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4, "head_dim": 8}
+    config = transformers.HunYuanMoEV1Config(**sizes, num_hidden_layers=2, num_experts=4, moe_topk=[1, 2])
+    torch.manual_seed(0)
+    stock = transformers.HunYuanMoEV1ForCausalLM(config).eval()
+    paged = on_card(stock)
+    assert_matches_stock(stock, paged, random_prompts(3), **LENGTH)
+    assert (shapes_of(paged), paged.engine.snapshot().model.max_graph_tokens) == ({(1, 1)}, 8)
+
+
 def logprob_errors(stock, paged, *lengths):
     """In 16 bits rounding decides near ties, so stock scores the tokens that the engine chose."""
     errors, prompts = [], random_prompts(*lengths)
