@@ -67,7 +67,9 @@ def _original_form(module: Any) -> Any:
     """A copy that does not look at the positions on the host, so that a CUDA graph can hold it."""
     twin = copy(module)
     vars(twin)["rope_type"] = "default"
-    if module.rope_type == "longrope" or module.max_seq_len_cached > module.original_max_seq_len:
+    # A forward over a long text leaves its length as a tensor, and reading that would wait for the card.
+    longest = getattr(module, "max_seq_len_cached", 0)
+    if module.rope_type == "longrope" or isinstance(longest, Tensor) or longest > module.original_max_seq_len:
         vars(twin)["_buffers"] = module._buffers | {"inv_freq": module.original_inv_freq}
     return twin
 

@@ -64,6 +64,17 @@ def test_each_layer_may_choose_its_own_number_of_experts():
     assert (shapes_of(paged), paged.engine.snapshot().model.max_graph_tokens) == ({(1, 1)}, 8)
 
 
+@pytest.mark.usefixtures("any_card")
+@pytest.mark.filterwarnings("error:hf_paged")
+def test_dynamic_rope_is_captured_after_a_forward_over_a_long_text():
+    stock = stock_model("llama-dynamic-rope", num_hidden_layers=1)
+    paged = on_card(stock)
+    paged.engine.snapshot()
+    paged.model.rotary_emb(torch.ones(1, device="cuda"), torch.arange(30, device="cuda")[None])
+    assert_matches_stock(stock, paged, random_prompts(3), **LENGTH)
+    assert shapes_of(paged) == {(1, 1)}
+
+
 def logprob_errors(stock, paged, *lengths):
     """In 16 bits rounding decides near ties, so stock scores the tokens that the engine chose."""
     errors, prompts = [], random_prompts(*lengths)
