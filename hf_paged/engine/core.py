@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from contextvars import copy_context
 from dataclasses import dataclass
 
 import torch
@@ -21,6 +20,7 @@ from hf_paged.engine.speculation import Speculator, expects_drafts
 from hf_paged.engine.step_report import StepReport, Stopwatch, Watcher
 from hf_paged.engine.step_rows import Choosing, embedded_rows, first_rows, number_rows, rows_of_choice
 from hf_paged.models.inspection import has_global_hooks
+from hf_paged.models.step import restoring_current_step
 from hf_paged.ops.out_of_memory import is_out_of_memory
 from hf_paged.ops.transfer import upload
 from hf_paged.runner.sizing import grown_size, shrunk_limits
@@ -159,9 +159,10 @@ class EngineCore:
 
     def _attempt(self, work: Callable[[], None]) -> None:
         assert self.snapshot
+        model = self.snapshot.model
         try:
-            with torch.inference_mode(self._needs_inference_mode), self.snapshot.model.modes():
-                copy_context().run(work)  # Ctrl-C could leave the model's stand-ins in this thread's own context.
+            with torch.inference_mode(self._needs_inference_mode), model.modes(), restoring_current_step():
+                work()
         except Exception as error:
             self._recover(self._in_flight[-1].output, error)
         else:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from contextvars import copy_context
 from dataclasses import dataclass, replace
 from os import urandom
 from typing import Any
@@ -11,6 +10,7 @@ from weakref import WeakKeyDictionary
 from hf_paged.config import PagedConfig
 from hf_paged.models.paged_model import Findings, PagedModel
 from hf_paged.models.spec import CacheLayout
+from hf_paged.models.step import restoring_current_step
 from hf_paged.ops.interface import Ops
 from hf_paged.ops.selection import select_ops
 from hf_paged.runner.admission import admit
@@ -47,10 +47,7 @@ class Snapshots:
 
     def take(self, module: Any, in_use: tuple[Runner, Limits] | None = None) -> ModelSnapshot:
         """Raises `Unsupported` if the engine cannot serve the model. A pool that is `in_use` keeps its limits."""
-        return copy_context().run(self._take, module, in_use)  # So Ctrl-C cannot leave a probe's stand-ins behind.
-
-    def _take(self, module: Any, in_use: tuple[Runner, Limits] | None) -> ModelSnapshot:
-        with self._lock:
+        with self._lock, restoring_current_step():
             model, config = PagedModel(module, self._findings, self.config.frozen_weights), self.config
             layout = replace(model.cache_layout(config.block_size), is_int8=config.kv_cache_dtype == "int8")
             runner = self.runner

@@ -1,6 +1,7 @@
 """The step that the current thread is running. Some layers drop keyword arguments, so it cannot travel as one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -76,3 +77,13 @@ def as_rope(cos: Tensor, sin: Tensor) -> Rope:
 
 
 current_step: ContextVar[Any] = ContextVar("current_step", default=None)
+
+
+@contextmanager
+def restoring_current_step() -> Iterator[None]:
+    """Ctrl-C can land just before a forward resets `current_step`, and would leave the stand-ins on the model."""
+    before = current_step.get()
+    try:
+        yield
+    finally:
+        current_step.set(before)

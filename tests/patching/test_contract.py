@@ -1,6 +1,7 @@
 """What programs written for stock `generate()` rely on."""
 
 import time
+from contextvars import ContextVar
 
 import pytest
 import torch
@@ -126,6 +127,17 @@ def test_bad_settings_raise_as_in_stock_before_any_work(settings):
     with pytest.raises(ValueError, match="request 1"):
         paged.engine.generate([Request(PROMPTS[0]), Request(PROMPTS[0], **settings)])
     assert paged.engine.stats().steps == 0
+
+
+def test_a_processors_context_variable_outlasts_its_step():
+    num_calls = ContextVar("num_calls", default=0)
+
+    def count(input_ids, scores):
+        num_calls.set(num_calls.get() + 1)
+        return scores
+
+    served(model_pair()[1], **left_padded(PROMPTS), max_new_tokens=3, min_new_tokens=3, logits_processor=[count])
+    assert num_calls.get() == 3
 
 
 def test_a_streamer_may_use_the_model():
