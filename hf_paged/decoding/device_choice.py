@@ -39,9 +39,9 @@ def choose_on_card(ops: CudaOps, logits: Tensor, queries: Sequence[TokenQuery]) 
     return answers
 
 
-def can_pick(ops: Ops, queries: Sequence[TokenQuery]) -> bool:
-    """Whether the backend has the kernel, and it answers all these queries."""
-    return isinstance(ops, CudaOps) and all(query.num_candidates == 1 for query in queries)
+def can_pick(ops: Ops) -> bool:
+    """Whether the backend has the kernel, which gives one token a row."""
+    return isinstance(ops, CudaOps)
 
 
 def pick_table(queries: Sequence[TokenQuery], vocab_size: int) -> "array[int]":

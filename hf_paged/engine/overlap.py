@@ -24,7 +24,7 @@ def can_run_ahead(request: RequestState) -> bool:
     return (
         len(strategy.sources) == len(request.sequences)  # Samples fork only when their first tokens are recorded.
         and isinstance(request.drafter, NGramDrafter | None)
-        and can_pick(request.snapshot.runner.ops, [TokenQuery()])  # Such a strategy asks for one token a row.
+        and can_pick(request.snapshot.runner.ops)
     )
 
 

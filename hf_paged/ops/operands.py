@@ -40,22 +40,24 @@ class KVBlocks:
         cache = self.layers[layer]
         return cache.shape[-1] - self.key_dims[layer] - (SCALE_BYTES if cache.dtype == torch.int8 else 0)
 
-    def replace(self, layer: int, tensor: Tensor) -> None:
-        self.checked.pop(layer, None)
-        self.layers[layer] = tensor
-        if tensor.device in self._addresses:
-            self._addresses[tensor.device][layer] = tensor.data_ptr()
-
     def addresses(self, device: torch.device) -> Tensor:
         """Each layer's address, or 0 if it lies elsewhere, as int64 on `device`.
 
         The table itself never moves, so a captured graph that reads it survives a new pool.
         """
         if device not in self._addresses:
-            pointers = [layer.data_ptr() if layer.device == device else 0 for layer in self.layers]
             with torch.inference_mode(False):
-                self._addresses[device] = torch.tensor(pointers, dtype=torch.int64, device=device)
+                self._addresses[device] = torch.tensor(self._pointers(device), dtype=torch.int64, device=device)
         return self._addresses[device]
+
+    def update_addresses(self) -> None:
+        """After layers have been replaced. It does not wait for the device."""
+        for device, table in self._addresses.items():
+            host = torch.tensor(self._pointers(device), dtype=torch.int64, device="cpu", pin_memory=table.is_cuda)
+            table.copy_(host, non_blocking=True)
+
+    def _pointers(self, device: torch.device) -> list[int]:
+        return [layer.data_ptr() if layer.device == device else 0 for layer in self.layers]
 
 
 @dataclass

@@ -44,7 +44,7 @@ class PagedKVCache(KVBlocks):
                 if old.is_cuda:  # It may have been allocated on another stream, which would reuse it before the copy.
                     old.record_stream(torch.cuda.current_stream(old.device))
             self.layers[index] = new
-        self._write_addresses()
+        self.update_addresses()
         self.num_blocks = num_blocks
 
     def prepare_states(self, num_slots: int, copies: list[int], new_slots: list[int]) -> None:
@@ -115,13 +115,6 @@ class PagedKVCache(KVBlocks):
     def _indices(self, blocks: list[int]) -> dict[torch.device, Tensor]:
         indices = torch.tensor(blocks, dtype=torch.int64, device="cpu")
         return {device: upload(indices, device) for device in self.layout.devices}
-
-    def _write_addresses(self) -> None:
-        """One transfer, which does not wait for the device as `replace` would for each layer."""
-        for device, table in self._addresses.items():
-            pointers = [layer.data_ptr() if layer.device == device else 0 for layer in self.layers]
-            host = torch.tensor(pointers, dtype=torch.int64, device="cpu", pin_memory=table.is_cuda)
-            table.copy_(host, non_blocking=True)
 
     def _empty(self, num_blocks: int, layer: CacheLayer) -> Tensor:
         # A tensor made in inference mode could not be written by a later call outside it.

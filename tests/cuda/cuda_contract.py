@@ -101,7 +101,9 @@ class CudaContract(KernelContract, AttentionCorners, LayerContract, QuantizedCon
 
         check_replay("short", None, None)
         old_pool = case.blocks.layers[case.LAYER]
-        case.blocks.replace(case.LAYER, old_pool.clone())
+        case.blocks.layers[case.LAYER] = old_pool.clone()
+        case.blocks.checked.clear()
+        case.blocks.update_addresses()
         old_pool.fill_(torch.nan)
         case.fill("long", 2000)
         check_replay("long", "new", "short")

@@ -187,8 +187,7 @@ def test_choose_takes_one_launch_and_one_wait(card):
     picks = choose(ops, on_card, queries)
     assert [card.counts[kind] for kind in ("uploads", "launches", "syncs")] == [1, 1, 1]
     assert_same(picks, on_cpu(logits, queries))
-    assert not can_pick(ops, [TokenQuery(num_candidates=2)])
-    assert not can_pick(ReferenceOps(), queries)
+    assert not can_pick(ReferenceOps())
 
 
 def test_rows_that_want_several_candidates_share_a_step_with_drawn_ones(picker):

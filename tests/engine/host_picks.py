@@ -37,6 +37,6 @@ def pick_on_host(monkeypatch):
         logprobs = torch.tensor([x.scores[0] - x.logsumexp for x in picks], dtype=torch.float32, device="cpu")
         return torch.stack((token_ids, logprobs.view(torch.int32)), dim=1)
 
-    monkeypatch.setattr(overlap, "can_pick", lambda ops, queries: True)
+    monkeypatch.setattr(overlap, "can_pick", lambda ops: True)
     monkeypatch.setattr(overlap, "pick_table", pick_table)
     monkeypatch.setattr(overlap, "pick", pick)
