@@ -183,4 +183,4 @@ def test_threads_launch_on_their_own_cards(emulated_ops, device):
         PagedCase(emulated_ops.on(card), device, torch.bfloat16, head_dim=64).step(a=20, b=1)
 
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(run, Card))
+        list(pool.map(run, [*Card, *Card]))  # Twice, since the first look at a card makes it current.
