@@ -74,9 +74,9 @@ def test_adapters_that_cannot_be_served(tmp_path):
         with_adapters(byte_model(), f"a={tmp_path}")
     with pytest.raises(UserError, match="not a plain LoRA for this model"):
         with_adapters(byte_model(), save_adapters(tmp_path, "deeper", num_hidden_layers=5)[0])
-    peft.get_peft_model(
-        byte_model(), peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"])
-    ).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"not a plain LoRA for this model: see .*layers\.1\."):
+        with_adapters(byte_model(), save_adapters(tmp_path, "shallower", num_hidden_layers=1)[0])
     model = byte_model()
+    model.add_adapter(peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["norm"]), "whole_norm")
     with pytest.raises(ValueError, match="side by side"):
-        create_app(model, TOKENIZER, **with_adapters(model, f"a={tmp_path}"))
+        create_app(model, TOKENIZER, lora_adapters={"a": "whole_norm"})
