@@ -27,7 +27,8 @@ class Redirected:
             return step.configs[self]
         if "config" not in self.__dict__:
             raise AttributeError("config")
-        return self.__dict__["config"]
+        # torch 2.11 compiles a plain subscript to a call of this very property, without end.
+        return dict.__getitem__(self.__dict__, "config")
 
     @config.setter
     def config(self, config: Any) -> None:

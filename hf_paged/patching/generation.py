@@ -148,7 +148,7 @@ class PagedGeneration(Redirected):
 
     @property
     def _stock(self) -> Any:
-        return super()
+        return super(PagedGeneration, self)  # noqa: UP008  torch 2.11 cannot compile a bare super() here.
 
     @property
     def _incompatibility(self) -> str | None:

@@ -269,11 +269,13 @@ def test_a_stream_goes_on_with_the_weights_that_it_finds(frozen_weights):
     assert [[token.token_id for token in stream]] == expected
 
 
-def test_the_forward_compiles_to_one_graph_after_a_call():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_the_forward_compiles_after_a_call(fullgraph):
+    torch.compiler.reset()
     stock, paged = model_pair()
     served(paged, **left_padded(PROMPTS), **SHORT)
     input_ids = torch.tensor(PROMPTS[1:2])
-    compiled = torch.compile(paged, fullgraph=True, backend="eager")
+    compiled = torch.compile(paged, fullgraph=fullgraph, backend="eager")
     with torch.no_grad():
         assert torch.equal(compiled(input_ids, use_cache=False).logits, stock(input_ids, use_cache=False).logits)
     assert_matches_stock(stock, compiled, PROMPTS, **SHORT)
