@@ -15,7 +15,8 @@ def default_device() -> torch.device:
 
 def versions() -> dict[str, str]:
     packages = {name: version(name) for name in ("hf-paged", "torch", "transformers", "accelerate")}
-    return packages | {"python": platform.python_version()}
+    # torch's own string also names its build, such as +cu130.
+    return packages | {"torch": str(torch.__version__), "python": platform.python_version()}
 
 
 def describe_device(device: torch.device) -> str:
