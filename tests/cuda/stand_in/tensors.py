@@ -123,6 +123,8 @@ class Disguise(TorchFunctionMode):
             return self._move("to", args[0], (), {key: kwargs[key] for key in ("device", "dtype") if key in kwargs})
         if lands_on_card and "device" in kwargs:
             kwargs["device"] = "cpu"
+        if name == "histc":
+            function = _histc
         self._obey_rules(name, args, kwargs, resident, hosted)
         return self._run(name, function, args, kwargs, lands_on_card, tensors)
 
@@ -208,6 +210,11 @@ class Disguise(TorchFunctionMode):
         if fresh or is_in_place or "out" in kwargs or kwargs.get("inplace"):
             self._card.add_work("calls", repeat)
         return result
+
+
+def _histc(values, *args, **kwargs):
+    """A card takes integers too, and the CPU does not."""
+    return torch.histc(values.double(), *args, **kwargs).to(values.dtype)
 
 
 def _storage_id(tensor):
