@@ -106,28 +106,20 @@ class TileLoader : public TileCursor<T> {
 };
 
 // The codes of an int8 cache pass through registers. Keys and values are loaded together, which keeps as many bytes on
-// their way as a 16-bit cache does. Blocks must have several tokens, or the codes are not aligned.
+// their way as a 16-bit cache does; sm_75 lacks the registers for that. Blocks must have several tokens, or the codes
+// are not aligned.
 template <typename T, int kKeyDim, int kValueDim>
 class TileLoader<T, int8_t, kKeyDim, kValueDim> : public TileCursor<int8_t> {
  public:
   using Tiles = KvTiles<T, kKeyDim, kValueDim>;
   using TileCursor::TileCursor;
 
-  __device__ __forceinline__ void start_keys(Tiles&) {
-#pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) {
-      const int block = blocks_[pass], position = first_key_ + tile_row(pass);
-      const bool is_used = position < key_end_;
-      scales_[pass] = is_used ? Scales::load_input(cached_.scales(block, position)) : Scales{};
-      const int8_t* key = cached_.key(block, position);
-#pragma unroll
-      for (int part = 0; part < kKeyParts + kValueParts; ++part) {
-        codes_[pass][part] = is_used ? Codes<8>::load_input(key + first_feature(part)) : Codes<8>{};
-      }
-    }
+  __device__ __forceinline__ void start_keys(Tiles&) { load(0, ptx::has_sm80() ? kKeyParts + kValueParts : kKeyParts); }
+
+  __device__ __forceinline__ void start_values(Tiles&) {
+    if (!ptx::has_sm80()) load(kKeyParts, kKeyParts + kValueParts);
   }
 
-  __device__ __forceinline__ void start_values(Tiles&) const {}
   __device__ __forceinline__ void finish_keys(Tiles& tiles) const { expand<0, kKeyDim>(tiles.keys); }
   __device__ __forceinline__ void finish_values(Tiles& tiles) const { expand<kKeyParts, kValueDim>(tiles.values); }
 
@@ -135,6 +127,20 @@ class TileLoader<T, int8_t, kKeyDim, kValueDim> : public TileCursor<int8_t> {
   using Scales = Pack<__nv_bfloat16, 2>;
   static_assert(kKeyDim % 64 == 0 && kValueDim % 64 == 0, "every thread of a row has features in every part");
   static constexpr int kKeyParts = num_parts(kKeyDim), kValueParts = num_parts(kValueDim);
+
+  __device__ __forceinline__ void load(int first_part, int end_part) {
+#pragma unroll
+    for (int pass = 0; pass < kPasses; ++pass) {
+      const int block = blocks_[pass], position = first_key_ + tile_row(pass);
+      const bool is_used = position < key_end_;
+      if (first_part == 0) scales_[pass] = is_used ? Scales::load_input(cached_.scales(block, position)) : Scales{};
+      const int8_t* key = cached_.key(block, position);
+#pragma unroll
+      for (int part = first_part; part < end_part; ++part) {
+        codes_[pass][part] = is_used ? Codes<8>::load_input(key + first_feature(part)) : Codes<8>{};
+      }
+    }
+  }
 
   template <int kFirstPart, int kHeadDim>
   __device__ __forceinline__ void expand(TileRow<T, kHeadDim>* tile) const {
