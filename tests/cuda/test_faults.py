@@ -100,7 +100,9 @@ MUTATIONS = {
     ),
     "scale_of_the_key_for_values": Mutation(TILES, "scales[kFirstPart > 0]", "scales[0]", "int8_cache"),
     "unused_slots_int8": Mutation(TILES, "is_used = position < key_end_", "is_used = true", "int8_cache"),
-    "scale_rounded_down": Mutation(CACHE, "(exact + 0xffff)", "exact", "int8_cache_holds"),
+    "scale_rounded_down": Mutation(
+        CACHE, "(exact + 0xffff)", "exact", "int8_cache_holds", "Tensor-likes are not equal"
+    ),
     "codes_in_blocks_of_one": Mutation(LAYOUT, "block_size_ > 1", "true", "int8_cache_of", "misaligned address"),
     "barrier_after_staging": Mutation(DELTA, "__syncthreads();  // The tokens", "//", "delta_rule"),
     "barrier_before_staging": Mutation(DELTA, "__syncthreads();  // Nobody", "//", "new_states"),
